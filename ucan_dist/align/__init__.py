@@ -1,0 +1,1 @@
+"""Fitting and applying the maps: starts, the adversarial game, selection and verdicts."""

@@ -1,0 +1,120 @@
+"""The rows of one domain that fitting sees, and their split into test, validation and training rows.
+
+Everything here depends on the rows' keys alone, so the same rows are chosen in any order and by any number of workers.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from ucan_dist.align.maps import unit
+from ucan_dist.config import Align
+from ucan_dist.store.arrays import as_text
+from ucan_dist.store.hashing import hash_strings, scramble
+from ucan_dist.store.sampling import Drawn
+
+UNKNOWN = -1
+HELD_OUT_SHARE = 0.15
+MOST_HELD_OUT = 2_000
+LEAST_ROWS_TO_TEST = 100
+BINS = 4
+MOST_CODES = 32
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows in the order test, validation, training."""
+
+    domain: str
+    rows: Tensor
+    labels: Tensor
+    """(rows, label columns) of int64 codes that mean the same in every domain, or UNKNOWN."""
+    keys: Tensor
+    """The bits of each row's key, as int64."""
+    weights: Tensor
+    """How well each row is estimated, from 1 to 4 by rank."""
+    test_rows: int
+    validation_rows: int
+
+    @property
+    def test(self) -> slice:
+        return slice(0, self.test_rows)
+
+    @property
+    def validation(self) -> slice:
+        return slice(self.test_rows, self.test_rows + self.validation_rows)
+
+    @property
+    def training(self) -> slice:
+        return slice(self.test_rows + self.validation_rows, None)
+
+    @property
+    def fitting(self) -> slice:
+        """Validation and training rows, on which the final map is fitted."""
+        return slice(self.test_rows, None)
+
+    def without_labels(self) -> "Sample":
+        return replace(self, labels=self.labels[:, :0])
+
+    def best_rows(self, most: int) -> Tensor:
+        """The best estimated fitting rows."""
+        order = self.weights[self.fitting].argsort(descending=True, stable=True)
+        return self.rows[self.fitting][order[:most]]
+
+
+def label_bins(target: Drawn) -> dict[str, np.ndarray]:
+    """Bin edges, from the target's quartiles, for each kept column of numbers that are too many to be codes."""
+    edges = {}
+    for name, column in target.kept.items():
+        numbers = _numbers(column)
+        numbers = numbers[np.isfinite(numbers)]
+        if len(np.unique(numbers)) > MOST_CODES:
+            edges[name] = np.unique(np.quantile(numbers, np.arange(1, BINS) / BINS))
+    return edges
+
+
+def make_sample(domain: str, drawn: Drawn, target: Drawn, align: Align, device: torch.device) -> Sample:
+    bins, columns = label_bins(target), []
+    for name, column in drawn.kept.items():
+        if name in bins:
+            numbers = _numbers(column)
+            columns.append(np.where(np.isfinite(numbers), np.searchsorted(bins[name], numbers), UNKNOWN))
+        # Whole numbers may be counts or may be codes, so they count both binned and as they are.
+        if name not in bins or not np.any(_numbers(target.kept[name]) % 1 > 0):
+            text = as_text(column, f'values of "{name}"')
+            codes = (hash_strings(text) >> np.uint64(1)).astype(np.int64)
+            columns.append(np.where(text.is_valid().to_numpy(zero_copy_only=False), codes, UNKNOWN))
+
+    count = len(drawn.keys)
+    order = np.argsort(scramble(scramble(drawn.keys) + np.uint64(align.seed)), kind="stable")
+    rows = torch.from_numpy(drawn.vectors[order]).to(device)
+    labels = np.stack(columns, 1)[order] if columns else np.empty((count, 0), np.int64)
+    held_out = min(int(HELD_OUT_SHARE * count), MOST_HELD_OUT)
+    return Sample(
+        domain,
+        unit(rows) if align.normalise else rows,
+        torch.from_numpy(labels).to(device),
+        torch.from_numpy(drawn.keys[order].view(np.int64)),
+        torch.from_numpy(_rank_weights(drawn.weights, count)[order]).to(device),
+        test_rows=held_out if count >= LEAST_ROWS_TO_TEST else 0,
+        validation_rows=held_out,
+    )
+
+
+def _numbers(column: pa.Array) -> np.ndarray:
+    """NaN for nulls, and for a column that is not numeric. Text files hold their numbers as text."""
+    try:
+        return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowException:
+        return np.full(len(column), np.nan)
+
+
+def _rank_weights(weights: np.ndarray | None, count: int) -> np.ndarray:
+    """By rank, because popularity is so skewed that a few rows would otherwise be the whole sample."""
+    if weights is None:
+        return np.ones(count, np.float32)
+    return (1 + 3 * np.searchsorted(np.sort(weights), weights) / count).astype(np.float32)

@@ -1,0 +1,185 @@
+"""Some sources and their target, taken through each step of fitting together.
+
+`fit` and the pipeline's tasks, trials and workers all drive these steps. A source's result does not depend on which
+others share its stack.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ucan_dist.align import baselines
+from ucan_dist.align.assessment import assess
+from ucan_dist.align.exam import Exam, Scores, pooled, with_hiding
+from ucan_dist.align.game import Game, Player, State, trained_map
+from ucan_dist.align.maps import DomainMap
+from ucan_dist.align.overlap import Overlap, overlap_by_labels
+from ucan_dist.align.sample import UNKNOWN, Sample
+from ucan_dist.align.selection import choose
+from ucan_dist.align.settings import START_ALONE, TRAINED_BY_PAIR, Setting
+from ucan_dist.align.start_choice import Start, choose_starts
+from ucan_dist.align.starts import Evidence, target_map
+from ucan_dist.align.verdict import verdict
+from ucan_dist.config import Align
+from ucan_dist.device import fast_dtype
+from ucan_dist.records import DomainReport
+
+LEAST_ROWS_TO_TRAIN = 50
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The target's own map, and the start of each source."""
+
+    landing: DomainMap
+    starts: dict[str, Start]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How far one source has come under one setting."""
+
+    setting: Setting
+    state: State | None = None
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True)
+class Fitted:
+    map: DomainMap
+    report: DomainReport
+
+
+class Stack:
+    def __init__(self, sources: Sequence[Sample], target: Sample, align: Align) -> None:
+        self.align, self.device = align, target.rows.device
+        self.scored_sources, self.scored_target = {source.domain: source for source in sources}, target
+        blind = not align.use_labels or align.method != "auto"
+        self.target = target.without_labels() if blind else target
+        self.sources = {source.domain: source.without_labels() if blind else source for source in sources}
+
+    @torch.no_grad()
+    def open(self, search: bool = True, landing: DomainMap | None = None) -> Opening:
+        """`landing` is the target's map from an earlier alignment, which new sources must land in."""
+        sources = list(self.sources.values())
+        if self.align.method == "auto":
+            landing = (landing or target_map(self.target)).to(self.device)
+            starts = choose_starts(sources, self.target, landing, self.align, search)
+        else:
+            name = "none" if self.align.method in TRAINED_BY_PAIR else self.align.method
+            *maps, own_landing = baselines.fit_maps(sources, self.target, self.align)
+            landing = landing or own_landing
+            starts = [
+                Start(name, one, one, Overlap.whole(source, self.target))
+                for source, one in zip(sources, maps, strict=True)
+            ]
+        return Opening(landing, dict(zip(self.sources, starts, strict=True)))
+
+    def try_out(self, opening: Opening, trials: Mapping[str, Trial], until: int) -> dict[str, Trial]:
+        """The trials after training up to step `until` without the validation rows, and scored on them."""
+        trials = dict(trials)
+        for reached in self._play(opening, trials, [until], final=False):
+            trials |= reached
+        maps = {name: trained_map(opening.starts[name].trial, one.setting, one.state) for name, one in trials.items()}
+        scores = self._validate(opening, maps, final=False)
+        return {name: replace(one, scores=scores[name]) for name, one in trials.items()}
+
+    def train(self, opening: Opening, winners: Mapping[str, Trial], stops: Sequence[int]) -> Iterator[dict[str, Trial]]:
+        """Trains the winners on, now with the validation rows too. Yields all of them at each of `stops`."""
+        for reached in self._play(opening, winners, stops, final=True):
+            yield {**winners, **reached}
+
+    @torch.no_grad()
+    def close(self, opening: Opening, winners: Mapping[str, Trial], trained: Mapping[str, Trial]) -> dict[str, Fitted]:
+        """Each source's map and report. A map that collapsed late in training gives way to what it was before."""
+        ends = {name: trained_map(opening.starts[name].final, one.setting, one.state) for name, one in trained.items()}
+        end_scores = self._validate(opening, ends, final=True)
+        maps, settings = {self.target.domain: opening.landing}, {}
+        for name, winner in winners.items():
+            start = opening.starts[name]
+            choice = choose([end_scores[name], winner.scores if winner.state else None])
+            maps[name] = {0: ends[name], 1: trained_map(start.trial, winner.setting, winner.state), None: start.final}[
+                choice
+            ]
+            settings[name] = winner.setting if maps[name].layers and start.name != "shared" else START_ALONE
+
+        sources, target = [self.scored_sources[name] for name in winners], self.scored_target
+        overlaps = [overlap_by_labels(one, target) or opening.starts[one.domain].overlap for one in sources]
+        before = assess(sources, target, overlaps, None)
+        after = assess(sources, target, overlaps, maps, before)
+        fitted = {}
+        for source, raw, aligned in zip(sources, before, after, strict=True):
+            name, has_labels = source.domain, bool((source.labels != UNKNOWN).any())
+            judged, reason = verdict(raw, aligned, has_labels, min(source.test_rows, target.test_rows))
+            report = DomainReport(
+                rows=len(source.rows),
+                verdict=judged,
+                reason=reason,
+                start=opening.starts[name].name,
+                alpha=settings[name].alpha if settings[name].trains else None,
+                setting=settings[name].described() if settings[name].trains else {},
+                paired=opening.starts[name].paired,
+                test_rows=source.test_rows,
+                before=raw.figures,
+                after=aligned.figures,
+                csls_gain=self._csls_gain(opening, name, winners[name]),
+            )
+            fitted[name] = Fitted(maps[name].to("cpu"), report)
+        return fitted
+
+    def _play(
+        self, opening: Opening, trials: Mapping[str, Trial], stops: Sequence[int], final: bool
+    ) -> Iterator[dict[str, Trial]]:
+        stacks: dict[Setting, dict[str, Player]] = defaultdict(dict)
+        for name, trial in trials.items():
+            source, start = self.sources[name], opening.starts[name]
+            if trial.setting.trains and (len(source.rows) >= LEAST_ROWS_TO_TRAIN or trial.setting.plain):
+                evidence = Evidence.on(source, self.target, start.overlap, None if final else source.validation)
+                stacks[trial.setting.shape][name] = Player(
+                    evidence, start.final if final else start.trial, trial.setting, trial.state
+                )
+        dtype = fast_dtype(self.device) if self.align.precision == "auto" else torch.float32
+        games = [
+            (list(players), Game(list(players.values()), opening.landing, self.align.seed, dtype))
+            for players in stacks.values()
+        ]
+        for stop in stops:
+            reached: dict[str, Trial] = {}
+            for names, game in games:
+                game.play(stop)
+                reached |= {
+                    name: Trial(trials[name].setting, state) for name, state in zip(names, game.states(), strict=True)
+                }
+            yield reached
+
+    def _exam(self, opening: Opening, name: str, landed: torch.Tensor) -> Exam:
+        source = self.sources[name]
+        return Exam(
+            source, self.target, landed, opening.starts[name].overlap, source.validation, self.target.validation
+        )
+
+    @torch.no_grad()
+    def _validate(self, opening: Opening, maps: Mapping[str, DomainMap], final: bool) -> dict[str, Scores | None]:
+        """None for a map that has diverged."""
+        landed, scores, sides = opening.landing(self.target.rows), {}, []
+        for name, one in maps.items():
+            exam, start = self._exam(opening, name, landed), opening.starts[name]
+            started, mapped = (start.final if final else start.trial)(exam.rows), one(exam.rows)
+            if mapped.isfinite().all() and all(layer.isfinite().all() for layer in one.layers):
+                counterparts = exam.counterparts(started, mapped) if start.paired else None
+                scores[name] = replace(
+                    exam.label_scores(mapped), neighbours=exam.neighbours(started, mapped), counterparts=counterparts
+                )
+                sides.append(exam.sides(mapped, one))
+        return dict.fromkeys(maps) | dict(zip(scores, with_hiding(list(scores.values()), sides), strict=True))
+
+    def _csls_gain(self, opening: Opening, name: str, winner: Trial) -> tuple[float, float] | None:
+        exam = self._exam(opening, name, opening.landing(self.target.rows))
+        mapped = trained_map(opening.starts[name].trial, winner.setting, winner.state)(exam.rows)
+        plain, corrected = (pooled([one.precision for one in exam.retrievals(mapped, flag)]) for flag in (False, True))
+        if not (plain and corrected):
+            return None
+        gain = corrected - plain
+        return round(gain.mean, 5), round(gain.error, 5)

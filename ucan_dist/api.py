@@ -1,0 +1,63 @@
+"""The three Python calls. Each imports what it needs, so that `load` never pays for torch or Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ucan_dist.config import BASELINES, Align, Baseline, Config, read_config
+from ucan_dist.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ucan_dist.align.maps import Alignment
+    from ucan_dist.release import Release
+
+
+def fit(
+    vectors: ArrayLike,
+    domains: ArrayLike,
+    keep: Mapping[str, Any] | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    baselines: Sequence[Baseline] = (),
+    **settings: Any,
+) -> Alignment:
+    """Fit an alignment to arrays in memory, without Ray.
+
+    `keep` maps a name to one label for each row, None where it is unknown. `weights` says how well each row is
+    estimated, as a count of events does. `settings` are those of a run's `align` section, such as `alpha=3`.
+    """
+    from ucan_dist.align.arrays import fit_arrays
+
+    align = Align.checked(settings)
+    if align.reuse:
+        raise InputError("fit() always trains. To apply a stored alignment, use load(output).alignment.transform().")
+    if keep is not None and not hasattr(keep, "items"):
+        raise InputError('keep should map names to labels, as in keep={"category": labels}.')
+    for method in baselines:
+        if method not in BASELINES:
+            raise unknown("baseline", method, BASELINES)
+    return fit_arrays(vectors, domains, {} if keep is None else keep, weights, align, baselines)
+
+
+def run(config: Config | str | Path, *, address: str | None = None, fresh: bool = False) -> Release:
+    """Run the pipeline, and return the release that answers to this input and these settings.
+
+    Ray is the cluster at `address` or `RAY_ADDRESS`, or the one that the caller has started, or else embedded for
+    the length of the call. `fresh` redoes work that earlier runs have finished. Raises `NotPublished` if the
+    release is worse than the current one.
+    """
+    from ucan_dist.pipeline.run import run_pipeline
+
+    config = config if isinstance(config, Config) else read_config(config)
+    return load(config.output, run_pipeline(config, address, fresh))
+
+
+def load(output: str | Path, release: str | None = None) -> Release:
+    """Open the current release under `output`, or the one named. Needs no Ray."""
+    from ucan_dist.release import Release
+
+    return Release(str(output), release)

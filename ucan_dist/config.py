@@ -1,0 +1,248 @@
+"""Every setting, with its default and its meaning, checked on construction."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from ucan_dist.errors import InputError, unknown
+
+MAX_DIMENSION = 8_192
+MAX_DOMAINS = 10_000
+MAX_K = 100_000
+MAX_LINE_BYTES = 4 << 20
+
+Baseline = Literal["ucan", "dan", "shared", "muse", "umwe", "centre", "qleace"]
+StartName = Literal["none", "centre", "transport", "overlap", "anchored", "self-learned", "searched"]
+
+T = TypeVar("T")
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Uri = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
+]
+Weight = Annotated[float, Field(ge=0)]
+Size = Annotated[int, Field(ge=8, le=8_192)]
+
+
+class Section(BaseModel):
+    """A group of settings. Unknown names and bad values raise `InputError`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, ser_json_inf_nan="strings")
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise _explain(cls, error) from None
+
+
+class Columns(Section):
+    """Which input column holds what. Letter case does not matter."""
+
+    id: str = "id"
+    domain: str = "domain"
+    vector: str = "vector"
+    weight: str | None = None
+    """Popularity, or any other count that says how well a row's vector is estimated."""
+
+
+class Range(Section):
+    """Values to draw from: evenly on a log scale, or on a plain one if `low` is 0."""
+
+    low: float = Field(ge=0, allow_inf_nan=False)
+    high: float = Field(gt=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"low ({self.low:g}) is above high ({self.high:g})")
+        return self
+
+
+Searched = Annotated[Many[T], Field(min_length=1)] | Range | None
+"""One value is fixed, a list or a range is searched, and None is the method's own default."""
+
+
+class Align(Section):
+    """How the maps are fitted."""
+
+    method: Literal["auto", Baseline] = "auto"
+    target: str | None = None
+    """The domain that the others map into. By default the current release's, or else the largest."""
+    start: Literal["auto", StartName] = "auto"
+    use_labels: bool = True
+    """If false, kept columns only score the result."""
+    reuse: Uri | None = None
+    """An output whose alignment is applied without training. Only new domains are trained."""
+
+    alpha: Searched[Weight] = None
+    """Weight of the cosine term, which holds each row near its start. Infinity is the start alone."""
+    beta: Searched[Weight] = None
+    """Weight of the adversarial term."""
+    pairwise: Searched[Weight] = None
+    """Weight of the term that keeps the cosines between rows."""
+    label_pull: Searched[Weight] = None
+    """Weight of the term that draws a row toward target rows with its label."""
+    noise: Searched[Weight] = None
+    """Standard deviation of the noise on the discriminator's input, whose coordinates have a variance near 1."""
+    learning_rate: Searched[Annotated[float, Field(gt=0, allow_inf_nan=False)]] = None
+    hidden: Searched[Size] = None
+    batch: Searched[Size] = None
+    steps: int | None = Field(default=None, ge=0)
+    """Training steps for a domain's winning setting, those taken during the search included."""
+    trials: int = Field(default=16, ge=1, le=1_024)
+    """The budget of the search: at most this many settings are tried."""
+
+    sample_rows: int = Field(default=20_000, ge=100)
+    """About how many rows of each domain are used for fitting and scoring."""
+    normalise: bool = True
+    """If false, `fit` works on the vectors as they are rather than on their directions."""
+    precision: Literal["auto", "float32"] = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.start != "auto" and self.method != "auto":
+            raise ValueError(f"start {self.start} needs method auto: {self.method} has a start of its own")
+        if not self.normalise and self.method == "auto":
+            raise ValueError("method auto works on directions: with normalise false, name a baseline as the method")
+        return self
+
+
+class Index(Section):
+    """How the shards are built."""
+
+    recall: float = Field(default=0.95, gt=0, le=1)
+    """Recall@10 against exact search that every shard is brought to."""
+    shard_rows: int = Field(default=500_000, ge=100)
+    exact_rows: int = Field(default=20_000, ge=0)
+    """Shards up to this size are searched exactly."""
+    factory: str | None = None
+    """A FAISS factory string for the larger shards, in place of the automatic choice."""
+    ranking: Literal["auto", "cosine", "csls"] = "auto"
+
+
+class Limits(Section):
+    """When a run stops, or its release is held back."""
+
+    rejected: float = Field(default=0.01, ge=0, le=1)
+    """The largest share of rows that may be set aside."""
+    rows_lost: float = Field(default=0.2, ge=0, le=1)
+    """The largest share of the current release's rows that may be gone."""
+
+
+class Resources(Section):
+    """What the run takes from the cluster. None of this changes the result."""
+
+    gpus: int | None = Field(default=None, ge=0)
+    """By default, all that the cluster has now. Name a number to make an autoscaling cluster start them."""
+    train_workers: int | None = Field(default=None, ge=1)
+    """By default, one for each GPU, or else for each CPU."""
+
+
+class Config(Section):
+    """One run, from `input` to a release under `output`."""
+
+    input: Uri
+    output: Uri
+    columns: Columns = Columns()
+    keep: Many[str] = ()
+    """Label columns whose meaning should survive. They may be mostly null."""
+    filters: Many[str] = ()
+    """Further columns that queries may filter on."""
+    baselines: Many[Baseline] = ()
+    """Other methods to score beside the chosen maps."""
+    dtype: Literal["float32", "float16"] = "float32"
+    """Of the aligned vectors."""
+    align: Align = Align()
+    index: Index = Index()
+    limits: Limits = Limits()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.align.normalise:
+            raise ValueError("a release is searched by direction, so align.normalise can be false only in fit()")
+        roles = {self.columns.id, self.columns.domain, self.columns.vector, "id", "domain", "vector"}
+        for name in self.carried:
+            if name.casefold() in {role.casefold() for role in roles}:
+                raise ValueError(f'"{name}" names the id, domain or vector, so it cannot also be kept or filtered on')
+        return self
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """The columns that go through to the release beside id, domain and vector."""
+        weight = () if self.columns.weight is None else (self.columns.weight,)
+        return tuple(dict.fromkeys(self.keep + self.filters + weight))
+
+
+def read_config(path: str | Path | None, assignments: Iterable[str] = (), **values: Any) -> Config:
+    """The settings in a YAML file, overridden by `values` and then by `KEY=VALUE` assignments."""
+    settings = {} if path is None else _read_yaml(Path(path))
+    settings |= {name: value for name, value in values.items() if value}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f'--set takes KEY=VALUE, such as align.alpha=3. Found "{assignment}".')
+        *sections, name = key.strip().split(".")
+        level = settings
+        for section in sections:
+            if not isinstance(level.get(section), dict):
+                level[section] = {}
+            level = level[section]
+        level[name] = _parse_yaml(text, f"--set {key}")
+    return Config.checked(settings)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for each setting's own type to read: to YAML, the domain `no` is false and `01` is 1."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        plain = {"": None, "~": None, "null": None, ".inf": "inf"}
+        return plain.get(node.value, node.value) if node.style is None else node.value
+
+
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} is not valid YAML: {error}") from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise InputError(f"Cannot read the settings in {path}: {error.strerror}.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} should hold settings such as `input: vectors.parquet`.")
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _setting_names(section: type[Section], prefix: str = "") -> list[str]:
+    names = []
+    for name, field in section.model_fields.items():
+        names.append(prefix + name)
+        if isinstance(field.default, Section):
+            names += _setting_names(type(field.default), f"{prefix}{name}.")
+    return names
+
+
+def _explain(section: type[Section], error: ValidationError) -> InputError:
+    names = _setting_names(section)
+    problem = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", -len(found["loc"])))
+    path = ".".join(map(str, problem["loc"]))
+    name = max((name for name in names if f"{path}.".startswith(f"{name}.")), key=len, default="")
+    if problem["type"] == "extra_forbidden" and "Range" not in path:
+        return unknown("setting", path, names)
+    if problem["type"] == "missing" and name == path:
+        return InputError(f"The setting {name} is missing. Give --{name}, or put it in the settings file.")
+    if problem["type"] == "value_error":
+        return InputError(f"Bad settings{name and ' in ' + name}: {problem['msg'].removeprefix('Value error, ')}.")
+    return InputError(f"Bad setting {name}: {problem['msg'].removeprefix('Input ')}. Found {problem['input']!r}.")
+
+
+BASELINES: tuple[Baseline, ...] = get_args(Baseline)

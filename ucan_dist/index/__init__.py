@@ -1,0 +1,1 @@
+"""FAISS shards: building them to a recall target, and searching them."""

@@ -1,0 +1,141 @@
+"""Searching one shard, and merging the answers of several."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import faiss
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ucan_dist.errors import InputError
+from ucan_dist.index.library import most_effort, on_gpu, parameters
+from ucan_dist.store.keys import find_sorted
+from ucan_dist.store.manifest import Shard
+
+GPU_BATCH = 64
+GPU_MOST_K = 2_048
+FEW_ROWS = 2_048
+"""A filter that leaves at most this many rows of a shard is answered by scoring them all."""
+_GPU = threading.Lock()
+
+
+class OpenShard:
+    """Its two files are memory-mapped when first needed. `locate` gives a file's local path."""
+
+    def __init__(self, shard: Shard, locate: Callable[[str], str]) -> None:
+        self.shard, self.locate = shard, locate
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def index(self) -> Any:
+        plain_lists = self.shard.factory.startswith("IVF") and self.shard.factory.endswith((",SQ8", ",SQfp16", ",Flat"))
+        flags = faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY if plain_lists else faiss.IO_FLAG_MMAP_IFC
+        return faiss.read_index(self.locate(self.shard.index_file), flags)
+
+    @functools.cached_property
+    def table(self) -> pa.RecordBatch:
+        return pa.ipc.open_file(pa.memory_map(self.locate(self.shard.rows_file))).get_batch(0)
+
+    @functools.cached_property
+    def live(self) -> np.ndarray | None:
+        """None if no row is gone."""
+        if not self.shard.gone:
+            return None
+        live = np.ones(self.shard.rows, bool)
+        for start, stop in self.shard.gone:
+            live[start:stop] = False
+        return live
+
+    @functools.cached_property
+    def _gpu_index(self) -> Any | None:
+        return on_gpu(self.index, self.shard.effort)
+
+    def find(self, keys: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """The positions in `keys` of the rows that are here, and their row numbers."""
+        asked, places = find_sorted(self.table["key"].to_numpy(), keys)
+        rows = self.table["row"].to_numpy()[places].astype(np.int64)
+        same = pc.equal(self.table["id"].take(rows), ids.take(asked)).to_numpy(zero_copy_only=False)
+        same = same if self.live is None else same & self.live[rows]
+        return asked[same], rows[same]
+
+    def vectors(self, rows: np.ndarray) -> np.ndarray:
+        """As the index holds them: exact in a small shard, and to 8 bits a coordinate in most large ones."""
+        with self._lock:
+            lists = faiss.try_extract_index_ivf(self.index)
+            if lists is not None and lists.direct_map.no():
+                lists.make_direct_map()
+        return self.index.reconstruct_batch(rows)
+
+    def allowed(self, where: Mapping[str, Any]) -> np.ndarray | None:
+        """Which rows pass the filter, or None for all. A list of values means any of them."""
+        allowed = self.live
+        for name, wanted in where.items():
+            column = self.table[f"column:{name}"]
+            try:
+                values = pa.array(list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]).cast(
+                    column.type
+                )
+            except (pa.ArrowException, TypeError, OverflowError):
+                raise InputError(f'Column "{name}" holds {column.type} values, and {wanted!r} is not one.') from None
+            passes = pc.is_in(column, values).to_numpy(zero_copy_only=False)
+            allowed = passes if allowed is None else allowed & passes
+        return allowed
+
+    def search(self, queries: np.ndarray, k: int, where: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and rows, best first: k for each query, or all there are."""
+        allowed = self.allowed(where)
+        count = self.shard.rows if allowed is None else int(allowed.sum())
+        k = min(k, count)
+        if allowed is not None and count <= FEW_ROWS:
+            return self._score_all(queries, k, allowed)
+        selector = None
+        if allowed is not None:
+            bits = np.packbits(allowed, bitorder="little")
+            selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))
+        # The effort was measured for 10 hits among all rows. More hits, or fewer rows to choose from, lie further out.
+        most = most_effort(self.index)
+        effort = min(most, math.ceil(self.shard.effort * max(1, k / 11) ** 0.5 * self.shard.rows / count))
+        if (
+            effort == self.shard.effort
+            and allowed is None
+            and len(queries) >= GPU_BATCH
+            and k <= GPU_MOST_K
+            and self._gpu_index
+        ):
+            with _GPU:
+                scores, rows = self._gpu_index.search(queries, k)
+        else:
+            scores, rows = self.index.search(queries, k, params=parameters(self.index, effort, selector))
+        if (short := rows[:, -1] < 0).any():
+            scores[short], rows[short] = self.index.search(
+                queries[short], k, params=parameters(self.index, most, selector)
+            )
+        if (short := rows[:, -1] < 0).any():
+            scores[short], rows[short] = self._score_all(queries[short], k, allowed)
+        return scores, rows
+
+    def _score_all(self, queries: np.ndarray, k: int, allowed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.arange(self.shard.rows) if allowed is None else np.flatnonzero(allowed)
+        if not k:
+            return np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
+        scores, places = faiss.knn(queries, self.vectors(rows), k, faiss.METRIC_INNER_PRODUCT)
+        return scores, rows[places]
+
+
+def search_shards(
+    shards: Sequence[OpenShard], queries: np.ndarray, k: int, where: Mapping[str, Any]
+) -> tuple[np.ndarray, pa.Array]:
+    """Scores (queries, hits), best first, and the hits' ids in one flat array. Ties go to the earlier shard."""
+    found = [shard.search(queries, k, where) for shard in shards]
+    if len(shards) == 1:
+        return found[0][0], shards[0].table["id"].take(found[0][1].ravel())
+    scores = np.concatenate([scores for scores, _ in found], 1)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    rows = np.take_along_axis(np.concatenate([rows for _, rows in found], 1), best, 1).ravel()
+    homes = np.repeat(np.arange(len(shards)), [rows.shape[1] for _, rows in found])[best].ravel()
+    ids = pa.concat_arrays([shard.table["id"].take(rows[homes == number]) for number, shard in enumerate(shards)])
+    return np.take_along_axis(scores, best, 1), ids.take(np.argsort(np.argsort(homes, kind="stable")))

@@ -1,0 +1,107 @@
+"""Batch inference: Ray Data maps every row, and writes the aligned Parquet and the rejects."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ucan_dist.errors import InputError, listing
+from ucan_dist.metrics.drift import staleness
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.scan import Census, Drop, Rejections
+from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
+from ucan_dist.store.aligned import row_groups, to_parquet, vector_column
+from ucan_dist.store.arrays import group_rows
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.input.reader import Reader
+from ucan_dist.store.input.survey import Part
+from ucan_dist.store.keys import row_keys
+from ucan_dist.store.manifest import ALIGNED, Run
+from ucan_dist.store.workspace import Unit
+
+
+@dataclass(frozen=True)
+class Applied:
+    groups: dict[str, list[Run]]
+    """Each domain's row groups."""
+    rejections: Rejections
+
+
+def apply(job: Job, census: Census, alignment: StoredAlignment, placed: PlacedAlignment) -> Applied:
+    config, units = job.config, {}
+    for part in job.survey.parts:
+        maps, drops = [alignment.maps.get(name) for name in census.domains[part.key]], census.drops.get(part.key, [])
+        units[f"part-{fingerprint(part.key, maps, drops, config.dtype)}"] = (part, drops)
+    fresh = job.unfinished(units)
+    results = job.finish(
+        functools.partial(_apply, job.survey.reader, placed, config.dtype), units, data=True, device=True
+    )
+    rejections = Rejections(results.values())
+    rejections.check(config)
+    if config.align.reuse:
+        _check_drift(results, config.align.reuse)
+    rejected = rejections.reasons.total()
+    job.progress.summary = f"{rejections.read - rejected:,} rows aligned" + (
+        f", {rejected:,} rejected" if rejected else ""
+    )
+    if len(fresh) < len(units):
+        job.progress.summary += f"; {len(units) - len(fresh):,} of {len(units):,} parts were unchanged"
+    return Applied(row_groups(one["files"] for one in results.values()), rejections)
+
+
+def _check_drift(results: dict[str, Any], reused: str) -> None:
+    """Each domain is judged as a whole, and each part by its directions, since one file may come from a newer model."""
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    for result in results.values():
+        for domain, observed in result["observed"].items():
+            totals[domain] += observed
+    findings = {f'domain "{domain}"': staleness(*observed) for domain, observed in totals.items()}
+    findings["the input"] = staleness(*sum(totals.values(), np.zeros(4)))
+    for result in results.values():
+        _, _, checked, kept = sum(map(np.array, result["observed"].values()), np.zeros(4))
+        findings[listing(result["inputs"], 3)] = staleness(0, 0, checked, kept, least_kept=0.1)
+    for where, why in findings.items():
+        if why:
+            raise InputError(
+                f"The vectors seem to come from another embedding model than the one that the alignment in {reused} was fitted "
+                f"on. In {where}, {why}. Nothing was published. Run without align.reuse."
+            )
+
+
+def _apply(
+    reader: Reader, placed: PlacedAlignment, dtype: str, unit: Unit, item: tuple[Part, list[Drop]]
+) -> dict[str, Any]:
+    (alignment, landmarks), (part, drops) = placed.load(), item
+    files, rejects, rejections = {}, [], Rejections()
+    observed: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    for number, rows in enumerate(reader.read(part.pieces, dropped=drops)):
+        rejections.add(rows)
+        rejects.append(rows.rejects)
+        groups = group_rows(rows.column("domain"))
+        if not groups:
+            continue
+        keys, aligned, done = row_keys(rows.column("id"), rows.column("domain")), np.empty(rows.vectors.shape, dtype), 0
+        for domain, some in groups.items():
+            alignment.apply(domain, rows.vectors, some, aligned[done : done + len(some)])
+            observed[domain] += landmarks[domain].observe(keys, rows.vectors, some)
+            done += len(some)
+        table = rows.table.take(np.concatenate(list(groups.values())))
+        table = table.add_column(
+            2, pa.field("vector", vector_column(aligned).type, nullable=False), vector_column(aligned)
+        )
+        data, written = to_parquet(table, {domain: len(some) for domain, some in groups.items()})
+        files[unit.write(f"{ALIGNED}/{unit.key}-{number}.parquet", data)] = written
+    if rejections.reasons:
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.concat_tables(rejects).sort_by([("file", "ascending"), ("row", "ascending")]), sink)
+        unit.write(f"rejects/{unit.key}.parquet", sink.getvalue())
+    inputs = list(dict.fromkeys(piece.file.name for piece in part.pieces))[:4]
+    return rejections.as_result() | {
+        "files": files,
+        "inputs": inputs,
+        "observed": {name: one.tolist() for name, one in observed.items()},
+    }

@@ -1,0 +1,87 @@
+"""The batch export: the top k in one domain for every row of another, as Parquet."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ucan_dist.config import Resources
+from ucan_dist.errors import InputError, unknown
+from ucan_dist.index.plan import cut_runs
+from ucan_dist.pipeline.cluster import Cluster
+from ucan_dist.pipeline.progress import Progress
+from ucan_dist.release import Release
+from ucan_dist.store.aligned import AlignedReader, row_groups
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.manifest import RECEIPTS, Run
+
+TASK_QUERIES = 20_000
+TASK_HITS = 4_000_000
+DONE = "_SUCCESS"
+
+
+def export(
+    release: Release, source: str, within: str, to: str, k: int, where: Mapping[str, Any], address: str | None
+) -> int:
+    """Returns the number of queries. The same export run again writes only the files that are missing."""
+    release.check_query(within, k, where)
+    if source not in release.domains:
+        raise unknown("domain", source, release.domains)
+    receipts = json.loads(release.manifest.read(release.folder, RECEIPTS))
+    groups = row_groups(one["result"]["files"] for key, one in receipts.items() if key.startswith("part-"))[source]
+    name = fingerprint(release.name, source, within, k, repr(where))[:8]
+    files = {
+        f"top-{name}-{number:05d}.parquet": runs
+        for number, runs in enumerate(cut_runs(groups, min(TASK_QUERIES, TASK_HITS // k)))
+    }
+    folder, progress = Folder.at(to), Progress()
+    there = {file for file in folder.files() if not file.startswith(".")}
+    if there - {*files, DONE}:
+        raise InputError(
+            f"{folder.uri()} holds other files, which would be mixed up with this export. Give an empty folder."
+        )
+    todo = [item for item in files.items() if item[0] not in there]
+    with Cluster(address, Resources()) as cluster, progress.stage("export"):
+        work = functools.partial(_export, release.output, release.name, source, within, k, where, folder)
+        for count, _ in enumerate(cluster.dataset(work, todo, device=True) if todo else (), 1):
+            progress.count(count, len(todo))
+        if missing := files.keys() - folder.files().keys():
+            raise InputError(
+                f"{len(missing)} files did not arrive in {folder.uri()}. On a cluster, it must be in storage that all nodes share."
+            )
+        folder.write(DONE, b"")
+        rows = sum(run.rows for run in groups)
+        progress.summary = f"the top {k} in {within} for {rows:,} rows of {source}"
+    return rows
+
+
+@functools.lru_cache(1)
+def _open(output: str, name: str) -> tuple[Release, AlignedReader]:
+    release = Release(output, name)
+    return release, AlignedReader(release.folder)
+
+
+def _export(
+    output: str,
+    name: str,
+    source: str,
+    within: str,
+    k: int,
+    where: Mapping[str, Any],
+    folder: Folder,
+    item: tuple[str, Sequence[Run]],
+) -> None:
+    release, reader = _open(output, name)
+    rows, vectors = reader.read(item[1])
+    ids = rows["id"].combine_chunks()
+    hits = release.search_aligned(
+        ids, vectors / np.linalg.norm(vectors, axis=1, keepdims=True), source, within, k, where
+    )
+    sink = pa.BufferOutputStream()
+    pq.write_table(hits.set_column(0, "query", ids.take(hits["query"])), sink)
+    folder.write(item[0], sink.getvalue())

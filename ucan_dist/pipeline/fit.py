@@ -1,0 +1,99 @@
+"""From samples to an alignment's files: start, tune, train and baselines, for all domains or only for new ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ucan_dist.align.baselines import JOINT
+from ucan_dist.align.fitting import assemble, score_baseline, split_sources, stack_size, working_memory
+from ucan_dist.align.landmarks import load_landmarks, save_landmarks
+from ucan_dist.align.maps import Alignment
+from ucan_dist.errors import InputError, listing
+from ucan_dist.pipeline.crew import Crew
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.sample import Samples, draw_samples
+from ucan_dist.pipeline.scan import Census
+from ucan_dist.pipeline.start import choose_starts
+from ucan_dist.pipeline.stored import StoredAlignment
+from ucan_dist.pipeline.train import train
+from ucan_dist.pipeline.tune import tune
+from ucan_dist.records import Figures
+from ucan_dist.store.domains import order_domains
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.manifest import DESCRIPTION, LANDMARKS, WEIGHTS
+from ucan_dist.store.workspace import Unit
+
+
+def fit_alignment(job: Job, census: Census, target: str | None, reused: StoredAlignment | None) -> StoredAlignment:
+    """With `reused`, its maps stay as they are, and only the domains that it lacks are fitted."""
+    config, progress, rows = job.config, job.progress, census.rows
+    wanted = [name for name in rows if not reused or name not in reused.maps or name == reused.target]
+    if reused:
+        _check_extension(reused, [name for name in wanted if name != reused.target], config.align.method, rows)
+    with progress.stage("sample"):
+        samples = draw_samples(job, census, wanted)
+        progress.summary = f"{sum(samples.sizes.values()):,} rows to fit and score on"
+    if reused and set(samples.sizes) <= {reused.target}:
+        return reused
+    column = f'column "{config.columns.domain}"'
+    target, *sources = order_domains(
+        {name: rows[name] for name in samples.sizes}, reused.target if reused else target, column
+    )
+
+    old = Alignment.from_files(reused.files[DESCRIPTION], reused.files[WEIGHTS]) if reused else None
+    landmarks = load_landmarks(reused.files[LANDMARKS], list(reused.maps)) if reused else {}
+    with progress.stage("start"):
+        stacks = choose_starts(job, samples, target, sources, old.maps[target] if old else None)
+    with progress.stage("tune"):
+        winners = tune(job, stacks)
+    with progress.stage("train"):
+        trained = train(job, stacks, winners, len(rows))
+    others = {}
+    if config.baselines:
+        with progress.stage("baselines"):
+            others = _score_baselines(job, samples, target, sources)
+            progress.summary = ", ".join(others)
+    alignment = assemble(config.align.method, target, trained.landing, trained.fitted, rows, others)
+    if old:
+        alignment = replace(old, maps={**alignment.maps, **old.maps}, domains={**alignment.domains, **old.domains})
+    description, weights = alignment.to_files()
+    landmarks = trained.landmarks | landmarks
+    return StoredAlignment(
+        {
+            DESCRIPTION: description,
+            WEIGHTS: weights,
+            LANDMARKS: save_landmarks([landmarks[name] for name in alignment.maps]),
+        }
+    )
+
+
+def _check_extension(reused: StoredAlignment, new: Sequence[str], method: str, rows: Mapping[str, int]) -> None:
+    why = None
+    if reused.method in JOINT:
+        why = f"method {reused.method} fits all domains together"
+    elif method != reused.method:
+        why = f"it was made by method {reused.method}, and align.method is {method}"
+    elif reused.target not in rows:
+        why = f'its target "{reused.target}" is no longer in the input'
+    if why:
+        raise InputError(
+            f"The reused alignment has no map for {listing(new)}, and cannot be given one: {why}. Run without align.reuse."
+        )
+
+
+def _score_baselines(job: Job, samples: Samples, target: str, sources: Sequence[str]) -> dict[str, dict[str, Figures]]:
+    size = stack_size(job.survey.reader.dimension, max(samples.sizes.values()), working_memory(None))
+    units = {}
+    for method in job.config.baselines:
+        for some in split_sources(sources, job.config.align.model_copy(update={"method": method}), size):
+            crew = Crew.of(samples, target, some, job.config.align)
+            units[f"baseline-{fingerprint(method, crew.key)}"] = (method, crew)
+    figures: dict[str, dict[str, Figures]] = {method: {} for method in job.config.baselines}
+    for key, result in job.finish(_score, units, device=True).items():
+        figures[units[key][0]] |= {name: Figures.model_validate(one) for name, one in result.items()}
+    return figures
+
+
+def _score(unit: Unit, item: tuple[Any, Crew]) -> dict[str, Figures]:
+    method, crew = item
+    return score_baseline(method, *crew.read(), crew.align)

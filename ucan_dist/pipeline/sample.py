@@ -1,0 +1,115 @@
+"""Drawing each domain's sample from the input, and reading it back where it is needed. The driver never holds it."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ucan_dist.config import Config
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.scan import Census, Drop, Rejections, sampling_terms
+from ucan_dist.store.aligned import vector_column, vector_matrix
+from ucan_dist.store.arrays import group_rows, plain
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.input.reader import Reader
+from ucan_dist.store.input.survey import Part
+from ucan_dist.store.keys import row_keys
+from ucan_dist.store.sampling import Drawn, Tally, is_sampled
+from ucan_dist.store.workspace import WORK, Unit
+
+Span = tuple[str, int, int]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Where some domains' sampled rows are."""
+
+    folder: Folder
+    keep: tuple[str, ...]
+    spans: dict[str, list[Span]]
+    keys: dict[str, str]
+    """Changes whenever the domain's sample may have."""
+    sizes: dict[str, int]
+
+    def only(self, domains: Sequence[str]) -> "Samples":
+        return replace(
+            self,
+            spans={name: self.spans[name] for name in domains},
+            keys={name: self.keys[name] for name in domains},
+            sizes={name: self.sizes[name] for name in domains},
+        )
+
+    def read(self, domain: str) -> Drawn:
+        table = pa.concat_tables(
+            pa.ipc.open_stream(data).read_all() for data in self.folder.read_many(self.spans[domain])
+        )
+        kept = {name: plain(table[f"keep:{name}"]) for name in self.keep}
+        weights = table["weight"].to_numpy() if "weight" in table.column_names else None
+        return Drawn(table["key"].to_numpy(), vector_matrix(table["vector"]), kept, weights)
+
+
+def draw_samples(job: Job, census: Census, domains: Sequence[str]) -> Samples:
+    """A domain that has no usable row has no sample."""
+    config, units = job.config, {}
+    for part in job.survey.parts:
+        tallies = {name: census.tallies[name] for name in sorted(set(domains).intersection(census.domains[part.key]))}
+        item = (part, census.drops.get(part.key, []), tallies)
+        if tallies:
+            units[
+                f"sample-{fingerprint(part.key, item[1:], config.keep, config.align.sample_rows, config.align.seed)}"
+            ] = item
+    drawn = job.finish(functools.partial(_draw, job.survey.reader, config), units, data=True)
+    if len(domains) == len(census.tallies):
+        Rejections(drawn.values()).check(config)
+    spans, sizes = defaultdict(list), Counter[str]()
+    for key, result in drawn.items():
+        for name, start, stop, rows in result["spans"]:
+            spans[name].append((f"{WORK}/{key}.arrows", start, stop))
+            sizes[name] += rows
+    return Samples(
+        job.folder,
+        config.keep,
+        dict(spans),
+        {name: fingerprint(name, some) for name, some in spans.items()},
+        dict(sizes),
+    )
+
+
+def _draw(
+    reader: Reader, config: Config, unit: Unit, item: tuple[Part, list[Drop], Mapping[str, Tally]]
+) -> dict[str, Any]:
+    """Writes one Arrow stream after another, each of one domain, so that a domain can be read by byte range."""
+    part, drops, tallies = item
+    sink, spans, rejections = pa.BufferOutputStream(), [], Rejections()
+    for rows in reader.read(part.pieces, dropped=drops):
+        rejections.add(rows)
+        keys, weights = row_keys(rows.column("id"), rows.column("domain")), reader.weights(rows)
+        labelled, priority = sampling_terms(reader, rows, config.keep)
+        for name, some in group_rows(rows.column("domain")).items():
+            if name not in tallies:
+                continue
+            some = some[
+                is_sampled(
+                    keys[some],
+                    labelled[some],
+                    priority[some],
+                    tallies[name],
+                    config.align.sample_rows,
+                    config.align.seed,
+                )
+            ]
+            if not len(some):
+                continue
+            columns = {"key": keys[some], "vector": vector_column(np.take(rows.vectors, some, 0))}
+            columns |= {f"keep:{column}": rows.column(column).take(some) for column in config.keep}
+            table, start = pa.table(columns | ({} if weights is None else {"weight": weights[some]})), sink.tell()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            spans.append((name, start, sink.tell(), len(some)))
+    unit.write(f"{WORK}/{unit.key}.arrows", sink.getvalue())
+    return rejections.as_result() | {"spans": spans}

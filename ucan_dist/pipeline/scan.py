@@ -1,0 +1,171 @@
+"""The scan: counting each domain, and finding ids that occur twice. It reads every column but the vectors."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ucan_dist.config import Config
+from ucan_dist.errors import InputError
+from ucan_dist.pipeline.job import Job
+from ucan_dist.store import keys
+from ucan_dist.store.arrays import group_rows
+from ucan_dist.store.domains import check_domain_count
+from ucan_dist.store.hashing import fingerprint, hash_vectors
+from ucan_dist.store.input.reader import Reader, Rows
+from ucan_dist.store.input.survey import Part
+from ucan_dist.store.sampling import Tally, has_label, priorities, tally
+from ucan_dist.store.workspace import Unit
+
+REPEATED = "id repeated in its domain"
+CONFLICTING = "id repeated in its domain with different vectors"
+Drop = tuple[int, int, str]
+"""A row to reject: the position of its piece in its part, its number, and the reason."""
+
+
+@dataclass(frozen=True)
+class Census:
+    tallies: dict[str, Tally]
+    """Rows whose vectors turn out to be unusable are still counted here."""
+    domains: dict[str, list[str]]
+    """By part, as are the drops."""
+    drops: dict[str, list[Drop]]
+    lookup: list[str]
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {name: int(one[0] + one[1]) for name, one in self.tallies.items()}
+
+
+class Rejections:
+    """Counts rows that are set aside, with one example for each reason."""
+
+    def __init__(self, results: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`results` are the `as_result` of others."""
+        self.read, self.reasons, self.examples = 0, Counter[str](), dict[str, str]()
+        for result in results:
+            self.read += result["read"]
+            self.reasons.update(result["reasons"])
+            self.examples = result["examples"] | self.examples
+
+    def add(self, rows: Rows) -> None:
+        self.read += len(rows.table) + len(rows.rejects)
+        for reason, some in group_rows(rows.rejects["reason"].combine_chunks()).items():
+            self.reasons[reason] += len(some)
+            self.examples.setdefault(reason, f"row {rows.rejects['row'][some[0]]} of {rows.rejects['file'][some[0]]}")
+
+    def as_result(self) -> dict[str, Any]:
+        return {"read": self.read, "reasons": dict(self.reasons), "examples": self.examples}
+
+    def check(self, config: Config) -> None:
+        total = self.reasons.total()
+        if total > config.limits.rejected * self.read:
+            reason, count = self.reasons.most_common(1)[0]
+            raise InputError(
+                f"{total:,} of {self.read:,} rows cannot be used, which is over the limit of {100 * config.limits.rejected:g}%. The commonest "
+                f"cause, in {count:,}: {reason}, as in {self.examples[reason]}. Mend the input, or raise limits.rejected."
+            )
+
+
+def scan(job: Job) -> Census:
+    reader, parts, config = job.survey.reader, job.survey.parts, job.config
+    units = {f"keys-{fingerprint(part.key, config.keep)}": part for part in parts}
+    counted = job.finish(functools.partial(_count, reader, config.keep), units, data=True)
+    tallies = add_tallies((one["tallies"] for one in counted.values()), reader)
+    rejections = Rejections(counted.values())
+    rejections.check(config)
+
+    buckets = keys.bucket_count(rejections.read)
+    step, slices = keys.SLICES // buckets, {}
+    for first in range(0, keys.SLICES, step):
+        spans = [(f"keys/{key}.u64", one["bounds"][first], one["bounds"][first + step]) for key, one in counted.items()]
+        slices[f"lookup-{fingerprint(spans)}"] = spans
+    merged = job.finish(_merge, slices)
+    repeated = {f"lookup/{key}-0.u64": count for key, count in merged.items() if count}
+    drops = _resolve(job, units, repeated, rejections) if repeated else {}
+    domains = {part.key: list(counted[key]["tallies"]) for key, part in units.items()}
+    job.progress.summary = f"{rejections.read:,} rows of {reader.dimension} dimensions in {len(tallies):,} domains"
+    return Census(tallies, domains, drops, [f"lookup/{key}.u64" for key in slices])
+
+
+def sampling_terms(reader: Reader, rows: Rows, keep: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each row has a label, and its priority."""
+    return has_label(map(rows.column, keep), len(rows.table)), priorities(reader.weights(rows), len(rows.table))
+
+
+def tally_rows(reader: Reader, rows: Rows, keep: Sequence[str]) -> dict[str, Tally]:
+    domains = rows.column("domain")
+    check_domain_count(len(domains.unique()), f'Column "{reader.columns.domain}"')
+    return tally(group_rows(domains), *sampling_terms(reader, rows, keep))
+
+
+def add_tallies(tallies: Iterable[Mapping[str, Tally]], reader: Reader) -> dict[str, Tally]:
+    totals: dict[str, Any] = defaultdict(lambda: (0.0,) * 4)
+    for some in tallies:
+        for name, one in some.items():
+            totals[name] = tuple(a + b for a, b in zip(totals[name], one, strict=True))
+        check_domain_count(len(totals), f'Column "{reader.columns.domain}"')
+    return dict(sorted(totals.items()))
+
+
+def _count(reader: Reader, keep: Sequence[str], unit: Unit, part: Part) -> dict[str, Any]:
+    found, tallies, rejections = [np.empty(0, np.uint64)], [], Rejections()
+    for rows in reader.read(part.pieces, with_vectors=False):
+        rejections.add(rows)
+        tallies.append(tally_rows(reader, rows, keep))
+        found.append(keys.row_keys(rows.column("id"), rows.column("domain")))
+    ordered = np.sort(np.concatenate(found))
+    unit.write(f"keys/{unit.key}.u64", ordered)
+    return rejections.as_result() | {"tallies": add_tallies(tallies, reader), "bounds": keys.slice_bounds(ordered)}
+
+
+def _merge(unit: Unit, spans: Sequence[tuple[str, int, int]]) -> int:
+    """Writes one range of all parts' keys, and beside it those that occur twice. Returns how many rows are repeats."""
+    data = unit.folder.read_many([(name, 8 * start, 8 * stop) for name, start, stop in spans if stop > start])
+    ordered = np.sort(np.frombuffer(b"".join(data), "<u8"))
+    again = np.flatnonzero(ordered[1:] == ordered[:-1])
+    unit.write(f"lookup/{unit.key}.u64", np.delete(ordered, again))
+    if len(again):
+        unit.write(f"lookup/{unit.key}-0.u64", np.unique(ordered[again]))
+    return len(again)
+
+
+def _resolve(
+    job: Job, parts: Mapping[str, Part], repeated: Mapping[str, int], rejections: Rejections
+) -> dict[str, list[Drop]]:
+    """Of equal rows the first is kept. If the vectors differ, nothing says which is right, and all are set aside."""
+    suspects = np.frombuffer(b"".join(map(job.folder.read, repeated)), "<u8")
+    too_many = sum(repeated.values()) > job.config.limits.rejected * rejections.read
+    suspects = suspects[:100] if too_many else suspects  # enough for an example
+    units = {f"repeats-{fingerprint(key, list(repeated), too_many)}": (key, part) for key, part in parts.items()}
+    found = job.finish(functools.partial(_find_suspects, job.survey.reader, suspects), units)
+    copies = defaultdict(list)
+    for key, (_, part) in units.items():
+        for domain, name, digest, piece, number in found[key]:
+            copies[domain, name].append((digest, part, piece, number))
+    drops = defaultdict(list)
+    for (_, name), rows in copies.items():
+        reason, surplus = (REPEATED, rows[1:]) if len({row[0] for row in rows}) == 1 else (CONFLICTING, rows)
+        for _, part, piece, number in surplus:
+            drops[part.key].append((piece, number, reason))
+            rejections.examples.setdefault(REPEATED, f'row {number} of {part.pieces[piece].file.name} ("{name}")')
+    if too_many:
+        rejections.reasons[REPEATED] = sum(repeated.values())
+        rejections.examples.setdefault(REPEATED, "rows whose vectors cannot be used")
+        rejections.check(job.config)
+    return drops
+
+
+def _find_suspects(reader: Reader, suspects: np.ndarray, unit: Unit, entry: tuple[str, Part]) -> list[tuple]:
+    key, part = entry
+    if not len(keys.find_sorted(np.frombuffer(unit.folder.read(f"keys/{key}.u64"), "<u8"), suspects)[0]):
+        return []
+    found: list[tuple] = []
+    for rows in reader.read(part.pieces):
+        some, _ = keys.find_sorted(suspects, keys.row_keys(rows.column("id"), rows.column("domain")))
+        names = (rows.column(name).take(some).to_pylist() for name in ("domain", "id"))
+        found += zip(*names, hash_vectors(rows.vectors[some]).tolist(), *rows.origins[some].T.tolist(), strict=True)
+    return found

@@ -1,0 +1,70 @@
+"""The start stage: Ray tasks, each of which chooses the starts of one stack."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ucan_dist.align.fitting import merged, scout_count, split_sources, stack_size, working_memory
+from ucan_dist.align.maps import DomainMap
+from ucan_dist.align.stack import Opening
+from ucan_dist.device import best_device
+from ucan_dist.pipeline.crew import Crew, hand_over, take_over
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.sample import Samples
+from ucan_dist.store.hashing import checksum, fingerprint
+from ucan_dist.store.workspace import Unit
+
+
+@dataclass(frozen=True)
+class Started:
+    """A stack, and the units that hold its sources' starts."""
+
+    crew: Crew
+    units: list[str]
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.crew.key, self.units)
+
+    def opening(self) -> Opening:
+        return merged([take_over(self.crew.samples.folder, key, best_device()) for key in self.units])
+
+
+def choose_starts(
+    job: Job, samples: Samples, target: str, sources: Sequence[str], landing: DomainMap | None
+) -> list[Started]:
+    """The stacks to train. `sources` come largest first, and `landing` is the target's map if it already has one."""
+    align, cluster = job.config.align, job.cluster
+    ((_, memory),) = cluster.tasks(_memory, [None], device=True) if cluster.gpus else [(0, working_memory(None))]
+    fitting = stack_size(job.survey.reader.dimension, max(samples.sizes[name] for name in sources), memory)
+
+    def crews(names: Sequence[str], workers: int) -> list[Crew]:
+        size = min(fitting, -(-len(names) // workers)) if names else 1
+        return [Crew.of(samples, target, some, align) for some in split_sources(names, align, size)]
+
+    homes: dict[str, str] = {}
+    chosen: dict[str, tuple[str, bool]] = {}
+    search = True
+    landed = landing and checksum(landing.bias.numpy())
+    scouts = scout_count(len(sources), align)
+    for names in (sources[:scouts], sources[scouts:]):
+        units = {f"start-{fingerprint(crew.key, search, landed)}": crew for crew in crews(names, cluster.slots)}
+        for key, result in job.finish(functools.partial(_open, search, landing), units, device=True).items():
+            homes |= dict.fromkeys(result, key)
+            chosen |= result
+        search = not all(in_vain for _, in_vain in chosen.values())
+    counts = Counter(name for name, _ in chosen.values())
+    job.progress.summary = f"into {target}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
+    workers = job.config.resources.train_workers or cluster.workers
+    return [Started(crew, sorted({homes[name] for name in crew.sources})) for crew in crews(sources, workers)]
+
+
+def _memory(_: None) -> int:
+    return working_memory(best_device())
+
+
+def _open(search: bool, landing: DomainMap | None, unit: Unit, crew: Crew) -> dict[str, tuple[str, bool]]:
+    opening = crew.stack().open(search, landing)
+    hand_over(unit, opening)
+    return {name: (start.name, start.searched_in_vain) for name, start in opening.starts.items()}

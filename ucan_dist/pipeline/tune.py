@@ -1,0 +1,106 @@
+"""The search on Ray Tune. A trial is one setting over one stack of pairs, and each domain picks its own winner."""
+
+import contextlib
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ucan_dist.align.search import Search
+from ucan_dist.align.settings import START_ALONE, Setting, searched_settings
+from ucan_dist.align.stack import Trial
+from ucan_dist.errors import explained
+from ucan_dist.pipeline.cluster import RETRIES, guarded
+from ucan_dist.pipeline.crew import hand_over, take_over
+from ucan_dist.pipeline.job import Job, run_unit
+from ucan_dist.pipeline.start import Started
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.workspace import Unit
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A source's setting, and the unit that holds how far it has been trained under it."""
+
+    setting: Setting
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class _Heat:
+    started: Started
+    entries: dict[str, Entry]
+    until: int
+
+
+def load_trials(folder: Folder, entries: Mapping[str, Entry]) -> dict[str, Trial]:
+    saved = {key: take_over(folder, key) for key in {entry.unit for entry in entries.values()} if key}
+    return {name: saved[entry.unit][name] if entry.unit else Trial(entry.setting) for name, entry in entries.items()}
+
+
+def tune(job: Job, stacks: Sequence[Started]) -> dict[str, Entry]:
+    """Each source's winner."""
+    settings = searched_settings(job.config.align)
+    search = Search(settings, [name for stack in stacks for name in stack.crew.sources])
+    entries = {(trial, name): Entry(setting) for trial, setting in enumerate(settings) for name in search.alive}
+    trials = 0
+    for until, entrants in search.rounds():
+        heats, trial_of = {}, {}
+        for trial, names in entrants.items():
+            for stack in stacks:
+                if some := {name: entries[trial, name] for name in stack.crew.sources if name in names}:
+                    key = f"trial-{fingerprint(stack.key, repr(some), until)}"
+                    heats[key], trial_of[key] = _Heat(stack, some, until), trial
+        _run_trials(job, job.unfinished(heats))
+        for key, trial in trial_of.items():
+            search.report(trial, take_over(job.folder, f"{key}-scores"))
+            entries |= {(trial, name): Entry(settings[trial], key) for name in heats[key].entries}
+        trials += len(heats)
+    best = {name: search.winner(name) for name in search.alive}
+    winners = {name: Entry(START_ALONE) if trial is None else entries[trial, name] for name, trial in best.items()}
+    alphas = Counter(entry.setting.alpha for entry in winners.values()).most_common(5)
+    job.progress.summary = f"{trials} trials; " + ", ".join(f"alpha {alpha:g} for {count}" for alpha, count in alphas)
+    return winners
+
+
+def _run_trials(job: Job, heats: Mapping[str, _Heat]) -> None:
+    if not heats:
+        return
+    shared, folder = job.cluster.ray.put(heats), job.folder
+    import ray.tune
+
+    from ucan_dist.pipeline.ray_air import Counting, storage_options
+
+    def trial(config: dict[str, str]) -> dict[str, Any]:
+        return {"outcome": guarded(run_unit, _try_out, folder, (config["heat"], ray.get(shared)[config["heat"]]))}
+
+    tuner = ray.tune.Tuner(
+        ray.tune.with_resources(trial, {"CPU": 1, "GPU": min(job.cluster.gpus, 1)}),
+        param_space={"heat": ray.tune.grid_search(list(heats))},
+        tune_config=ray.tune.TuneConfig(reuse_actors=True, max_concurrent_trials=job.cluster.gpus or None),
+        run_config=ray.tune.RunConfig(
+            name=f"tune-{fingerprint(list(heats))}",
+            verbose=0,
+            failure_config=ray.tune.FailureConfig(max_failures=RETRIES),
+            callbacks=[Counting(job.progress)],
+            **storage_options(folder),
+        ),
+    )
+    with contextlib.redirect_stdout(io.StringIO()):  # Tune prints a banner whatever its verbosity
+        results = tuner.fit()
+    if results.errors:
+        raise explained(results.errors[0])
+    outcomes = {one.config["heat"]: one.metrics["outcome"] for one in results if "outcome" in (one.metrics or {})}
+    if len(outcomes) < len(heats):
+        raise KeyboardInterrupt  # Tune takes Ctrl-C as a wish to stop early, and returns
+    job.workspace.receipts |= {key: outcome.open() for key, outcome in outcomes.items()}
+
+
+def _try_out(unit: Unit, heat: _Heat) -> None:
+    trials = heat.started.crew.stack().try_out(
+        heat.started.opening(), load_trials(unit.folder, heat.entries), heat.until
+    )
+    hand_over(unit, trials)
+    hand_over(unit, {name: trial.scores for name, trial in trials.items()}, "-scores")

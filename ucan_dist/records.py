@@ -1,0 +1,88 @@
+"""What a release says about itself: the figures for each domain, and the report that holds them."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Verdict = Literal["target", "verified", "unverified", "failed"]
+Ranking = Literal["cosine", "csls"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Figures(Record):
+    """One source against the target, on test rows. None where there are too few rows or labels to say."""
+
+    linear_auc: float | None = None
+    """Of telling the two domains apart; 0.5 if the domain is gone. This is the papers' removed AUC."""
+    nonlinear_auc: float | None = None
+    transfer: float | None = None
+    """Macro AUC on the source of a label classifier fitted on the target."""
+    precision: float | None = None
+    """The share of the 10 nearest target rows with the query's label."""
+    chance: float | None = None
+    neighbours: float | None = None
+    """The share of a row's 10 nearest rows in its own domain that are still its nearest."""
+    kept_auc: float | None = None
+    """The papers' kept AUC: a label classifier fitted and scored on both domains together."""
+    ratio: float | None = None
+    """Kept AUC over removed AUC. None if the map cost more than 10% of the kept AUC."""
+    p_at_1: float | None = None
+    p_at_5: float | None = None
+    p_at_10: float | None = None
+
+
+class DomainReport(Record):
+    rows: int
+    verdict: Verdict
+    reason: str
+    """Why the domain has its verdict and, unless it is verified, what to do."""
+    start: str
+    alpha: float | None = None
+    """None if the start is the whole map."""
+    setting: dict[str, float] = {}
+    """The other training settings that won."""
+    paired: bool = False
+    """Whether rows were found to have counterparts in the target, as translations do."""
+    test_rows: int = 0
+    before: Figures = Figures()
+    after: Figures = Figures()
+    baselines: dict[str, Figures] = {}
+    csls_gain: tuple[float, float] | None = None
+    """What hubness correction adds to precision on validation rows, and its standard error."""
+    recall: float | None = None
+    """Recall@10 of the domain's worst shard against exact search."""
+
+
+class RowCounts(Record):
+    read: int
+    indexed: int
+    rejected: int
+
+
+class Traffic(Record):
+    """Bytes that a stage's workers moved to and from storage."""
+
+    read: int = 0
+    written: int = 0
+
+
+class Report(Record):
+    release: str
+    aligned: str
+    """A folder of Parquet files."""
+    target: str
+    dimension: int
+    ranking: Ranking
+    rows: RowCounts
+    rejected: dict[str, int]
+    """Rows set aside, by reason."""
+    domains: dict[str, DomainReport]
+    reused: str | None = None
+    """The output whose alignment was applied. Its figures are from when each map was fitted."""
+    held_back: list[str] = []
+    """Why the release was not made current when it was built."""
+    seconds: dict[str, float]
+    traffic: dict[str, Traffic]

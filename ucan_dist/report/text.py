@@ -1,0 +1,143 @@
+"""A release's report as text for a terminal."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from ucan_dist.records import DomainReport, Figures, Report
+
+MOST_DOMAINS = 40
+_URGENCY = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelt out, so that it cannot steer the terminal."""
+    return "".join(
+        one if one.isprintable() or one == "\N{NO-BREAK SPACE}" else one.encode("unicode_escape").decode()
+        for one in text
+    )
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> str:
+    """Columns named in `right` are aligned to the right."""
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if name in right else cell.ljust(width)
+            for cell, width, name in zip(line, widths, header, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def render(report: Report, full: bool = False) -> str:
+    """`full` shows every domain, and the papers' own figures."""
+    ordered = sorted(report.domains.items(), key=lambda item: (_URGENCY[item[1].verdict], -item[1].rows))
+    shown = ordered if full else ordered[:MOST_DOMAINS]
+    sources = [(name, one) for name, one in shown if one.verdict != "target"]
+    verdicts = Counter(one.verdict for _, one in ordered if one.verdict != "target")
+    sections = [
+        f"Release {report.release}: {report.rows.indexed:,} rows in {len(ordered):,} domains, mapped into {printable(report.target)}. "
+        + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()).capitalize()
+        + ".",
+        *(f"Held back when it was built. {printable(reason)}" for reason in report.held_back),
+        _domains(shown)
+        + (f"\nand {len(ordered) - len(shown):,} more, which `ucan report` shows" if len(shown) < len(ordered) else ""),
+        "Raw > aligned, on held-out rows. Domain AUC: 0.50 means that the domain is hidden. Transfer: AUC of the target's\n"
+        "label classifier. Precision: the share of the 10 nearest target rows with the query's label.",
+        _reasons([(name, one) for name, one in sources if one.verdict != "verified"]),
+        _baselines(sources),
+        _papers(sources) if full else "",
+        _footer(report),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def _changes(one: DomainReport, *figures: str) -> list[str]:
+    pairs = [(getattr(one.before, name), getattr(one.after, name)) for name in figures]
+    return ["" if pair == (None, None) else f"{_number(pair[0])} > {_number(pair[1])}" for pair in pairs]
+
+
+def _domains(domains: Sequence[tuple[str, DomainReport]]) -> str:
+    header = ["domain", "rows", "verdict", "start", "alpha", "linear AUC", "non-linear AUC", "transfer", "precision"]
+    rows = [
+        [
+            name,
+            f"{one.rows:,}",
+            one.verdict,
+            one.start,
+            f"{one.alpha:g}" if one.alpha is not None else "-" * bool(one.start),
+        ]
+        + _changes(one, "linear_auc", "nonlinear_auc", "transfer", "precision")
+        for name, one in domains
+    ]
+    return table(header, rows, right=("rows", "alpha"))
+
+
+def _reasons(domains: Sequence[tuple[str, DomainReport]]) -> str:
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for name, one in domains:
+        by_reason.setdefault((one.verdict, one.reason), []).append(name)
+    lines = (f"{', '.join(names)} ({verdict}): {reason}" for (verdict, reason), names in by_reason.items())
+    return "\n".join(textwrap.fill(printable(line), 120, subsequent_indent="  ") for line in lines)
+
+
+def _baselines(domains: Sequence[tuple[str, DomainReport]]) -> str:
+    def row(name: str, method: str, figures: Figures) -> list[str]:
+        values = (
+            figures.linear_auc,
+            figures.nonlinear_auc,
+            figures.transfer,
+            figures.precision,
+            figures.neighbours,
+            figures.ratio,
+        )
+        return [name, method, *map(_number, values)]
+
+    rows = [
+        row(name, *entry)
+        for name, one in domains
+        if one.baselines
+        for entry in {"raw": one.before, "chosen": one.after, **one.baselines}.items()
+    ]
+    header = ["domain", "map", "linear AUC", "non-linear AUC", "transfer", "precision", "neighbours", "ratio"]
+    return (
+        table(header, rows) + "\nBaselines are fitted without labels, whether or not the chosen map used them."
+        if rows
+        else ""
+    )
+
+
+def _papers(domains: Sequence[tuple[str, DomainReport]]) -> str:
+    figures = ("kept_auc", "linear_auc", "ratio", "p_at_1", "p_at_5", "p_at_10")
+    rows = [
+        [name, *_changes(one, *figures)]
+        for name, one in domains
+        if one.before.kept_auc or one.before.p_at_1 is not None
+    ]
+    header = ["domain", "kept AUC", "removed AUC", "ratio", "P@1", "P@5", "P@10"]
+    return (
+        table(header, rows) + "\nThe papers' figures. There is no ratio where the kept AUC fell by more than 10%."
+        if rows
+        else ""
+    )
+
+
+def _footer(report: Report) -> str:
+    recall = min(one.recall or 0 for one in report.domains.values())
+    lines = [
+        f"Search ranks by {'CSLS' if report.ranking == 'csls' else 'cosine'}, with recall@10 of at least {recall:.3f}."
+    ]
+    if report.reused:
+        lines.append(f"The alignment was reused from {report.reused}. Its figures are from when each map was fitted.")
+    if report.rejected:
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in report.rejected.items())
+        lines.append(
+            f"Rejected {report.rows.rejected:,} of {report.rows.read:,} rows ({reasons}). They are listed in rejects/, beside aligned/."
+        )
+    return "\n".join(map(printable, [*lines, f"Aligned vectors: {report.aligned}"]))

@@ -1,0 +1,1 @@
+"""Files: reading users' input, and the layout of an output folder."""

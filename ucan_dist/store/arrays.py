@@ -1,0 +1,96 @@
+"""Arrays that Python callers hand in, checked and brought to the form that the rest of the package trusts."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ucan_dist.config import MAX_DIMENSION
+from ucan_dist.errors import InputError
+
+
+def vector_faults(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows of a float32 matrix that have no direction, by reason."""
+    with np.errstate(all="ignore"):
+        lengths = np.einsum("nd,nd->n", matrix, matrix)
+    suspects = np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))  # the squares may have left float32's range
+    rows = matrix[suspects]
+    return {
+        "NaN or infinite value": suspects[~np.isfinite(rows).all(1)],
+        "all-zero vector": suspects[np.abs(rows).max(1, initial=0) < np.finfo(np.float32).tiny],
+    }
+
+
+def check_dimension(dimension: int, where: str) -> None:
+    if not 2 <= dimension <= MAX_DIMENSION:
+        raise InputError(f"{where} have {dimension:,} dimensions. They may have from 2 to {MAX_DIMENSION:,}.")
+
+
+def as_matrix(vectors: Any, allow_zero: bool = False) -> np.ndarray:
+    """Float32 rows (n, d), each with a direction."""
+    try:
+        with np.errstate(over="ignore"):
+            nested = getattr(vectors, "dtype", None) == np.dtype(object)
+            matrix = np.asarray(list(vectors) if nested else vectors, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The vectors are not rows of numbers of one length: {error}") from None
+    if matrix.ndim != 2:
+        raise InputError(f"The vectors should have the shape (rows, dimensions). Found {matrix.shape}.")
+    check_dimension(matrix.shape[1], "The vectors")
+    for reason, rows in vector_faults(matrix).items():
+        if len(rows) and not (allow_zero and reason == "all-zero vector"):
+            raise InputError(f"Row {rows[0]} of the vectors cannot be used: {reason} ({len(rows):,} such rows).")
+    return matrix
+
+
+def as_column(values: Any, rows: int, name: str) -> pa.Array:
+    """One value for each row, with None and NaN as null."""
+    try:
+        column = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise InputError(f"The {name} should be one column of text or of numbers: {error}") from None
+    if len(column) != rows:
+        raise InputError(f"There are {rows:,} vectors and {len(column):,} {name}. Give one for each vector.")
+    return plain(column)
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One chunk, not dictionary-encoded, with NaN as null."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_floating(column.type):
+        column = column.cast(pa.float64()) if column.type == pa.float16() else column
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return column
+
+
+def as_text(column: pa.Array, name: str) -> pa.Array:
+    """Values as strings, with empty ones as null."""
+    try:
+        text = column.cast(pa.string())
+    except pa.ArrowException:
+        raise InputError(f"The {name} should be text or numbers. Found {column.type}.") from None
+    empty = pc.equal(text, "")
+    return pc.if_else(empty, None, text) if pc.any(empty).as_py() else text
+
+
+def as_domains(domains: Any, rows: int) -> pa.Array:
+    if np.isscalar(domains):
+        return pa.repeat(str(domains), rows)
+    names = as_text(as_column(domains, rows, "domains"), "domains")
+    if names.null_count:
+        raise InputError(f"Row {pc.index(names.is_null(), True)} has no domain ({names.null_count:,} such rows).")
+    return names
+
+
+def group_rows(names: pa.Array) -> dict[str, np.ndarray]:
+    """The row numbers, rising, of each distinct name, in the order of the names."""
+    if not len(names):
+        return {}
+    encoded = names.dictionary_encode()
+    codes = encoded.indices.to_numpy().astype(np.min_scalar_type(len(encoded.dictionary)))  # small ints sort by radix
+    groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+    return dict(sorted(zip(encoded.dictionary.to_pylist(), groups, strict=True), key=lambda group: group[0]))
