@@ -1,0 +1,44 @@
+# The first of these that runs is used. Name another with: make PYTHON=/path/to/python3.12
+PYTHON ?= $(shell for name in python3.11 python3.12 python3; do $$name -c '' 2>/dev/null && echo $$name && break; done)
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/pip --quiet --disable-pip-version-check
+
+.PHONY: demo test lint test-gpu faiss-gpu constraints
+
+demo: $(VENV)/.installed
+	$(BIN)/ucan demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
+	$(BIN)/pytest
+
+# The two builds install into the same folder, so one must go before the other comes.
+faiss-gpu: $(VENV)/.installed
+	$(PIP) uninstall --yes faiss-cpu faiss-gpu
+	$(PIP) install --constraint constraints.txt faiss-gpu
+
+constraints: $(VENV)/.installed-dev
+	head -n 1 constraints.txt > constraints.new
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu//' >> constraints.new
+	mv constraints.new constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(VENV)/.installed
