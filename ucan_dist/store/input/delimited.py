@@ -1,10 +1,11 @@
 """CSV and TSV files, with every column as text."""
 
 import csv
-import functools
+import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,103 +15,157 @@ import pyarrow.csv
 
 from ucan_dist.config import MAX_LINE_BYTES
 from ucan_dist.errors import InputError
-from ucan_dist.store.folder import Folder, traffic
-from ucan_dist.store.input.binary import open_stream
+from ucan_dist.store.folder import Folder
 from ucan_dist.store.input.files import InputFile
-from ucan_dist.store.input.lines import head
+from ucan_dist.store.input.source import PADDING, count_streamed, read_text
 from ucan_dist.store.input.table import Chunk
+from ucan_dist.store.input.vectors import flagged
 
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20
-SHORT_ROW = "wrong number of fields"
+RAGGED = "wrong number of fields"
+_ROW_INSIDE = r"\n[^\n]*\d[.,]\d+(e-?\d+)?[ \t,;|]+-?\d+[.,]\d"
+"""A further line with a vector on it."""
+_VECTOR_ALONE = r"^[\w.]*[\[({][-+\d\s.,;eEnaif\[\](){}]*(\w+=[^\n]*\s*)*$"
 
 
 @dataclass(frozen=True)
 class Header:
     line: int
-    """How many lines that are not blank stand above it."""
+    """How many lines stand above it."""
     delimiter: str
-    names: list[str]
-    known: int = 0
-    """How many of the names were looked for."""
+    cells: list[str]
+    known: int
+    """How many of its names were looked for."""
+
+    @property
+    def names(self) -> list[str]:
+        """A column with no name, such as a saved index, gets the one that pandas gives it."""
+        return [cell or f"Unnamed: {place}" for place, cell in enumerate(self.cells)]
 
 
-def find_header(lines: Sequence[str], wanted: Collection[str]) -> Header | None:
-    """The line and delimiter that give the most of the `wanted` column names, if any gives one."""
-    folded, best = {name.casefold() for name in wanted}, Header(0, "", [])
-    for line, text in enumerate(lines[:TITLE_LINES]):
-        for delimiter in DELIMITERS:
-            cells = next(csv.reader([text[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip() for cell in cells]
-            known = len(folded & {name.casefold() for name in names})
-            if (known, len(names) * (line == best.line)) > (best.known, len(best.names)):
-                best = Header(line, delimiter, names, known)
-    return best if best.known else None
+def find_header(head: Mapping[int, str], wanted: Collection[str]) -> Header:
+    """The line and delimiter that give the most `wanted` names. With none, the first line, for an error to list."""
+    folded, options = {name.casefold() for name in wanted}, []
+    for line, text in itertools.islice(head.items(), TITLE_LINES):
+        for delimiter in [one for one in DELIMITERS if one in text] or DELIMITERS[0]:
+            header = Header(line, delimiter, next(_split([text], delimiter), []), 0)
+            options.append(replace(header, known=len(folded.intersection(map(str.casefold, header.names)))))
+        if options[-1].known > 1:
+            break
+    best = max(options, key=lambda one: (one.known, -one.line, len(one.cells)), default=Header(0, ",", [], 0))
+    return _fitted(best, [text for line, text in head.items() if line > best.line][:TITLE_LINES])
+
+
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
+            yield [cell.strip() for cell in cells]
+    except csv.Error:  # a cell over the module's limit
+        return
+
+
+def _fitted(header: Header, below: Sequence[str]) -> Header:
+    """With as many cells as most rows have, where delimiters at the ends of lines make the only difference."""
+    rows = [cells for cells in _split(below, header.delimiter) if any(cells)]
+    widths = Counter(map(len, rows))
+    width = max(widths, key=lambda one: (widths[one], one == len(header.cells)), default=len(header.cells))
+    if any(header.cells[width:]) or any(any(cells[len(header.cells) :]) for cells in rows if len(cells) == width):
+        return header
+    return replace(header, cells=(header.cells + [""] * width)[:width])
 
 
 class DelimitedTable:
-    """With no header that has a wanted name, the first line is taken for one, so that an error can list it."""
-
-    def __init__(self, folder: Folder, file: InputFile, header: Header | None) -> None:
-        self.folder, self.file = folder, file
-        if header is None:
-            first = next(iter(head(folder, file)), "")
-            delimiter = max(DELIMITERS, key=first.count)
-            header = Header(0, delimiter, [name.strip(' "') for name in first.split(delimiter)] if first else [])
-        self.header = header
+    def __init__(self, folder: Folder, file: InputFile, header: Header) -> None:
+        self.folder, self.file, self.header = folder, file, header
         self.schema = pa.schema((name, pa.string()) for name in header.names)
 
     def chunks(self, columns: Sequence[str], rows: int) -> Iterator[Chunk]:
-        places = [str(place) for place in range(len(self.header.names))]
-        invalid: dict[int, str] = {}
+        places = {name: place for place, name in enumerate(self.schema.names)}
+        done = 0
+        for text in self._whole_records():
+            cells, ragged = self._parse(text)
+            if len(cells) + len(ragged) < text.count("\n"):
+                self._check_quotes(cells, ragged.values())
+            parsed = np.delete(np.arange(len(cells) + len(ragged)), list(ragged))
+            counts = np.ones(len(cells) + len(ragged), bool)
+            counts[parsed[_rows_like(cells, [""] * cells.num_columns)]] = False
+            counts[parsed[_rows_like(cells, self.header.cells)]] = False  # as in files that were joined end to end
+            for record, line in ragged.items():
+                counts[record] = bool(line.strip(f'{PADDING}"{self.header.delimiter}'))
+            numbers, real = done + counts.cumsum(), counts[parsed]
+            table = pa.table({name: pc.ascii_trim(cells[places[name]], PADDING) for name in columns})
+            broken = {int(numbers[record]): RAGGED for record in ragged if counts[record]}
+            yield Chunk(table if real.all() else table.filter(real), numbers[parsed[real]], broken)
+            done += int(counts.sum())
+
+    def _whole_records(self) -> Iterator[str]:
+        """Blocks of the text below the header, cut where no quote is open.
+
+        pyarrow's streaming reader would do this too, but it reads ahead on threads that call back into Python.
+        """
+        before = re.escape(self.header.delimiter) + r"\n"  # a quote opens only at the start of a cell
+        records = re.compile(rf'(?:(?:[^"\n]++|(?<![^{before}])(?:"[^"]*+")++(?!")|(?<=[^{before}])")*+\n)*+')
+        skip, rest = self.header.line + 1, ""
+        count_streamed(self.file)
+        for text in read_text(self.folder, self.file):
+            *above, text = (rest + text).split("\n", skip)
+            skip -= len(above)
+            end = match.end() if '"' in text and (match := records.match(text)) else len(text)
+            if end:
+                yield text[:end]
+            rest = text[end:]
+            if len(rest) > MAX_LINE_BYTES:
+                break
+        if rest:
+            raise self._open_quote(rest)
+
+    def _parse(self, text: str) -> tuple[pa.Table, dict[int, str]]:
+        """The records of the header's width, and the text of the others by their place among all."""
+        names, data = [str(place) for place in range(len(self.schema))], text.encode()
+        ragged: dict[int, str] = {}
 
         def note(row: Any) -> str:
-            invalid[row.number] = row.text
+            ragged[row.number - 1] = row.text
             return "skip"
 
-        traffic["read"] += self.file.size
-        seen, counted = self._lines_to_skip(), 0
-        reader = pyarrow.csv.open_csv(
-            open_stream(self.folder, self.file),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=MAX_LINE_BYTES, column_names=places, skip_rows=seen),
-            pyarrow.csv.ParseOptions(self.header.delimiter, newlines_in_values=True, invalid_row_handler=note),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(places, pa.string()), null_values=[], strings_can_be_null=False
+        cells = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.header.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=note,
             ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
         )
-        for batch in self._batches(reader):
-            # pyarrow may have read ahead, so only the invalid rows that fall within this batch's span are its own.
-            span = np.arange(seen + 1, seen + len(batch) + len(invalid) + 1)
-            valid = np.setdiff1d(span, list(invalid))[: len(batch)]
-            seen = int(valid[-1]) if len(batch) else max(invalid, default=seen)
-            bad = [
-                number
-                for number in list(invalid)
-                if number <= seen and invalid.pop(number).strip(f' \t\x1a"{self.header.delimiter}')
-            ]
-            cells = [pc.ascii_trim(column, " ") for column in batch.columns]
-            filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in cells)).to_numpy(
-                zero_copy_only=False
-            )
-            order = np.sort(np.concatenate([valid[filled], np.array(bad, int)]))
-            table = pa.table({name: cells[self.header.names.index(name)] for name in columns}).filter(filled)
-            broken = dict.fromkeys((counted + 1 + np.searchsorted(order, bad)).tolist(), SHORT_ROW)
-            yield Chunk(table, counted + 1 + np.searchsorted(order, valid[filled]), broken)
-            counted += len(order)
+        return cells, ragged
 
-    def _batches(self, reader: Any) -> Iterator[pa.RecordBatch]:
-        """Ends with an empty batch, which collects the invalid rows after the last valid one."""
-        for batch in reader:
-            if len(batch):
-                yield batch
-        yield pa.RecordBatch.from_pylist([], reader.schema)
+    def _check_quotes(self, table: pa.Table, ragged: Iterable[str]) -> None:
+        """A stray quote makes one cell of all the rows up to the next quote, and they would be lost uncounted."""
+        cells = pa.chunked_array([chunk for column in table.columns for chunk in column.chunks], pa.string())
+        cells = cells.filter(pc.match_substring_regex(cells, r"\n"))
+        suspects = cells.filter(pc.invert(pc.match_substring_regex(cells, _VECTOR_ALONE))).chunks
+        for texts in (*suspects, pa.array(ragged, pa.string())):
+            for text in texts.filter(pc.match_substring_regex(texts, _ROW_INSIDE)).to_pylist():
+                if any(line.count(self.header.delimiter) >= table.num_columns - 1 for line in text.split("\n")[1:]):
+                    raise self._open_quote(text)
 
-    def _lines_to_skip(self) -> int:
-        """The header and all above it, blank lines included."""
-        data = open_stream(self.folder, self.file).read(2 * MAX_LINE_BYTES).removeprefix(b"\xef\xbb\xbf")
-        filled = [
-            place for place, line in enumerate(re.split(rb"\r\n|\r|\n", data, maxsplit=10_000)) if line.strip(b" ")
-        ]
-        if len(filled) <= self.header.line:
-            raise InputError(f"{self.folder.uri(self.file.name)} has no header near its start.")
-        return filled[self.header.line] + 1
+    def _open_quote(self, text: str) -> InputError:
+        start = text.partition("\n")[0][:60]
+        return InputError(
+            f"{self.folder.uri(self.file.name)} has a quote that is not closed on its row, at {start!r}. Write a "
+            'quote inside a cell as "", and quote that cell. If the file is cut short, copy it again.'
+        )
+
+
+def _rows_like(table: pa.Table, cells: Sequence[str]) -> np.ndarray:
+    """The positions of the rows that have exactly these cells. The first column usually settles it."""
+    rows = np.arange(len(table))
+    for place, cell in enumerate(cells):
+        if not len(rows):
+            break
+        trimmed = pc.utf8_trim(table[place].take(rows).combine_chunks(), PADDING + "\N{ZERO WIDTH NO-BREAK SPACE}")
+        rows = rows[flagged(pc.equal(trimmed, cell))]
+    return rows

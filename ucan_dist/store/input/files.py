@@ -2,7 +2,8 @@
 
 import glob
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
@@ -19,7 +20,11 @@ FORMATS = {
 }
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_PROSE = re.compile(r"(readme|licen[cs]e|notice|changelog)(\..*)?", re.IGNORECASE)
+_PROSE = re.compile(r"(readme|licen[cs]e|notice|changelog|notes|requirements)(\.txt)?", re.IGNORECASE)
+_PARQUET_ENDING = re.compile(r"(\.(snappy|gz|gzip|zst|zstd|lz4|br))?\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
+_TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
+Listing = dict[str, dict[str, Any]]
+"""fsspec's details of files, by name."""
 
 
 @dataclass(frozen=True)
@@ -29,122 +34,139 @@ class InputFile:
     size: int
     version: str
     """The store's tag or time of change, which tells a rewritten file from the old one."""
-    format: str
+    suffix: str
     codec: str | None
     stem: str
     partitions: dict[str, str | None] = field(default_factory=dict)
     table: "InputFile | None" = None
     """For an `.npy` file, the table that holds its ids."""
-    peers: tuple["InputFile", ...] = ()
-    """For `.npy` files that share one table, all of them, in the table's order."""
+    span: tuple[int, int] | None = None
+    """Where `.npy` files share a table: the vectors in those before this one, and in all."""
+
+    @property
+    def format(self) -> str:
+        return FORMATS[self.suffix]
 
     @property
     def identity(self) -> list[object]:
-        others = [one.identity for one in (self.table, *self.peers) if one]
-        return [self.name, self.size, self.version, self.partitions, others]
+        return [self.name, self.size, self.version, self.partitions, self.table and self.table.identity, self.span]
 
 
 def find_files(uri: str, output: Folder | None) -> tuple[Folder, list[InputFile], list[str]]:
-    """The folder that names are relative to, the readable files, and the names of those that are passed over."""
+    """The folder that names are relative to, the files of known formats, and the names of those passed over."""
     whole = Folder.at(uri)
-    folder, details = _list(whole)
-    ours = (output.path("releases/"), output.path("current/")) if output and output.fs == whole.fs else ()
-    files, skipped = [], []
-    for name, found in sorted(details.items()):
-        marker = any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in name.split("/"))
-        if (
-            folder.path(name).startswith(ours)
-            or not name
-            or name.endswith(("/", "_$folder$"))
-            or (marker and folder.path(name) != whole.root)
-        ):
-            continue
-        file = _describe(folder, name, found)
-        if file is None:
-            skipped.append(name)
-        elif file.size:
-            files.append(file)
-    if not files:
-        there = f"It holds: {listing(details)}." if details else "There is no such file or folder, or it is empty."
-        raise InputError(
-            f"Nothing to read at {uri}. {there}" + (f" Readable files end in: {', '.join(FORMATS)}." if details else "")
-        )
-    return folder, _pair_arrays(files), skipped
-
-
-def _list(whole: Folder) -> tuple[Folder, dict[str, dict]]:
     try:
-        if whole.fs.isfile(whole.root):
-            parent, _, name = whole.root.rpartition("/")
-            return Folder(whole.fs, parent), {name: whole.fs.info(whole.root)}
-        if not glob.has_magic(whole.root) or whole.fs.exists(whole.root):
-            return whole, _follow_links(whole)
-        parts = whole.root.split("/")
-        first = next(place for place, part in enumerate(parts) if glob.has_magic(part))
-        folder, pattern = Folder(whole.fs, "/".join(parts[:first])), "/".join(parts[first:])
-        matchers = [re.compile(glob_translate(one)) for one in (pattern, f"{pattern}/**")]
-        return folder, {
-            name: one for name, one in _follow_links(folder).items() if any(m.match(name) for m in matchers)
-        }
+        folder, found = _list(whole)
+    except FileNotFoundError:  # as a bucket that does not exist
+        folder, found = whole, {}
     except PermissionError as error:
-        raise InputError(f"Not allowed to read {whole.uri()}: {error}") from None
-
-
-def _follow_links(folder: Folder) -> dict[str, dict]:
-    """Every file below a folder. A listing gives a link to a folder as if it were a file."""
-    files: dict[str, dict] = {}
-    for name, details in folder.files().items():
-        if details.get("islink") and folder.fs.isdir(folder.path(name)):
-            files |= {f"{name}/{below}": one for below, one in _follow_links(folder / name).items()}
-        else:
-            files[name] = details
-    return files
-
-
-def _describe(folder: Folder, name: str, details: dict) -> InputFile | None:
-    base = name.rpartition("/")[2]
-    stem, _, suffix = base.rpartition(".")
-    codec = CODECS.get(suffix.lower())
-    if codec:
-        stem, _, suffix = stem.rpartition(".")
-    kind = None if _PROSE.fullmatch(base) else FORMATS.get(suffix.lower())
-    if kind is None and details["size"] > 8 and folder.read(name, 0, 4) == b"PAR1":  # Hive and Athena give no suffix
-        kind, stem, codec = "parquet", base, None
-    if kind is None:
-        return None
-    pairs = (part.partition("=") for part in folder.path(name).split("/")[:-1] if "=" in part)
-    partitions = {unquote(key): None if value == HIVE_NULL else unquote(value) for key, _, value in pairs}
-    version = next(
-        (details[key] for key in ("ETag", "etag", "generation", "mtime", "LastModified") if key in details), ""
-    )
-    return InputFile(name, details["size"], str(version), kind, codec, stem.removesuffix(".snappy"), partitions)
-
-
-def _pair_arrays(files: list[InputFile]) -> list[InputFile]:
-    """Gives each `.npy` file its table: the one with its name, else with its number, else the only one."""
-    arrays = sorted((one for one in files if one.format == "npy"), key=lambda one: _natural(one.name))
-    tables = [one for one in files if one.format != "npy"]
-    if not arrays:
-        return files
-    if len(tables) == 1:
-        return [replace(array, table=tables[0], peers=tuple(arrays)) for array in arrays]
-    for label in (_base_name, lambda one: re.findall(r"\d+", one.name)):
-        by_label = {str(label(table)): table for table in tables}
-        labels = [str(label(array)) for array in arrays]
-        if len(by_label) == len(tables) and len(set(labels)) == len(arrays) and set(labels) <= set(by_label):
-            paired = [replace(array, table=by_label.pop(one)) for array, one in zip(arrays, labels, strict=True)]
-            return paired + list(by_label.values())
+        raise InputError(f"Not allowed to read {uri}: {error}") from None
+    if log := next(filter(_TABLE_LOG.search, found), None):
+        raise InputError(
+            f"{uri} is a Delta, Hudi or Iceberg table (it holds {log}), whose files may still have deleted rows. "
+            "Export it as plain Parquet."
+        )
+    ours = (output.path("releases/"), output.path("current/")) if output and output.fs == whole.fs else ()
+    candidates = {
+        name: details
+        for name, details in found.items()
+        if folder.path(name) == whole.root or not (_is_marker(name) or folder.path(name).startswith(ours))
+    }
+    files = _describe(folder, candidates)
+    if files:
+        return folder, files, sorted(candidates.keys() - {file.name for file in files})
+    if not found:
+        raise InputError(f"Nothing to read at {uri}. There is no such file or folder, or it is empty.")
+    names = (name if details["size"] else f"{name} (empty)" for name, details in sorted(found.items()))
     raise InputError(
-        f"Cannot tell which ids go with {listing(one.name for one in arrays)}. Give a folder that has, for each NAME.npy, a "
-        f"table of ids such as NAME.csv. Found: {listing(one.name for one in tables)}."
+        f"Nothing to read at {uri}. It holds: {listing(names)}. Readable files end in {', '.join(FORMATS)}, "
+        f"which may be followed by {', '.join(CODECS)}."
     )
 
 
-def _base_name(file: InputFile) -> str:
-    stem = re.sub(r"[._-](ids?|meta|metadata|labels|vectors|embeddings)$", "", file.stem, flags=re.IGNORECASE)
-    return f"{file.name.rpartition('/')[0]}/{stem}"
+def files_beside(folder: Folder, files: list[InputFile]) -> list[InputFile]:
+    """The other files of known formats in the folders that hold `files`."""
+    found: Listing = {}
+    for parent in {file.name[: file.name.rfind("/") + 1] for file in files}:
+        for details in folder.fs.ls(folder.path(parent), detail=True):
+            name = details["name"].rpartition("/")[2]
+            if details["type"] != "directory" and not _is_marker(name):
+                found[parent + name] = details
+    return _describe(folder, {name: found[name] for name in found.keys() - {file.name for file in files}})
 
 
-def _natural(name: str) -> list[str | int]:
-    """So that `2.npy` comes before `10.npy`."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
+def _is_marker(name: str) -> bool:
+    """Such as `_SUCCESS`, `.part-0.crc`, all in `_temporary/`, and what stands for a folder on S3."""
+    hidden = any(not part or part[0] == "." or (part[0] == "_" and "=" not in part) for part in name.split("/"))
+    return hidden or name.endswith("_$folder$")
+
+
+def _list(whole: Folder) -> tuple[Folder, Listing]:
+    if whole.fs.isfile(whole.root):
+        parent, _, name = whole.root.rpartition("/")
+        return Folder(whole.fs, parent), {name: whole.fs.info(whole.root)}
+    if not glob.has_magic(whole.root) or whole.fs.exists(whole.root):
+        return whole, _follow_links(whole)
+    parts = whole.root.split("/")
+    first = next(place for place, part in enumerate(parts) if glob.has_magic(part))
+    folder, pattern = Folder(whole.fs, "/".join(parts[:first])), "/".join(parts[first:])
+    try:
+        matcher = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}")
+    except ValueError as error:
+        raise InputError(f"Cannot use {whole.uri()}: {error}") from None
+    return folder, {name: details for name, details in _follow_links(folder).items() if matcher.match(name)}
+
+
+def _follow_links(folder: Folder) -> Listing:
+    """Every file below a folder. A listing gives a link as if it were a file, with the link's own details."""
+    found: Listing = {}
+    for name, details in folder.files().items():
+        if not details.get("islink") or _is_marker(name):
+            found[name] = details
+        elif folder.fs.isdir(folder.path(name)):
+            found |= {f"{name}/{below}": one for below, one in _follow_links(folder / name).items()}
+        elif folder.fs.isfile(folder.path(name)):
+            found[name] = folder.fs.info(folder.path(name))
+        else:
+            raise InputError(f"{folder.uri(name)} is a link to something that is not there. Mend or remove it.")
+    return found
+
+
+def _describe(folder: Folder, found: Listing) -> list[InputFile]:
+    """Those that are of a known format and not empty, in the order of their names."""
+    endings = {name: _split_name(name) for name in sorted(found) if found[name]["size"]}
+    # Hive and Athena give Parquet files no suffix, and pandas users name theirs for the compression inside.
+    unsure = [
+        name
+        for name, (_, suffix, codec) in endings.items()
+        if suffix not in FORMATS or (codec and FORMATS[suffix] == "parquet")
+    ]
+    for name, start in zip(unsure, folder.read_many([(name, 0, 4) for name in unsure]), strict=True):
+        if start == b"PAR1":
+            endings[name] = (_PARQUET_ENDING.sub("", name.rpartition("/")[2]), "parquet", None)
+    return [
+        InputFile(name, found[name]["size"], _version(found[name]), suffix, codec, stem, _partitions(folder.path(name)))
+        for name, (stem, suffix, codec) in endings.items()
+        if suffix in FORMATS
+    ]
+
+
+def _split_name(name: str) -> tuple[str, str, str | None]:
+    """The stem, the suffix and the compression."""
+    base = name.rpartition("/")[2]
+    if _PROSE.fullmatch(base) or "." not in base:
+        return base, "", None
+    stem, _, suffix = base.rpartition(".")
+    if codec := CODECS.get(suffix.lower()):
+        stem, _, suffix = stem.rpartition(".")
+    return _PARQUET_ENDING.sub("", base) if FORMATS.get(suffix.lower()) == "parquet" else stem, suffix.lower(), codec
+
+
+def _partitions(path: str) -> dict[str, str | None]:
+    pairs = (part.partition("=") for part in path.split("/")[:-1] if "=" in part)
+    return {unquote(key): None if value == HIVE_NULL else unquote(value) for key, _, value in pairs}
+
+
+def _version(details: dict[str, Any]) -> str:
+    keys = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
+    return next((str(details[key]) for key in keys if key in details), "")

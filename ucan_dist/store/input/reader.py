@@ -1,30 +1,33 @@
 """Checked rows and rejects, from pieces of files in any format."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ucan_dist.config import MAX_LINE_BYTES, Columns
+from ucan_dist.config import Columns
 from ucan_dist.errors import InputError
-from ucan_dist.store.arrays import as_text, plain
-from ucan_dist.store.folder import Folder
-from ucan_dist.store.input import vectors
-from ucan_dist.store.input.binary import ArrayTable, ParquetTable
-from ucan_dist.store.input.delimited import DelimitedTable, find_header
+from ucan_dist.store.arrays import plain
+from ucan_dist.store.folder import THREADS, Folder
+from ucan_dist.store.input import labels, vectors
 from ucan_dist.store.input.files import InputFile
-from ucan_dist.store.input.lines import IdList, JsonTable, WordsTable, head
-from ucan_dist.store.input.roles import Constant, Roles, assign_roles
+from ucan_dist.store.input.formats import open_table
+from ucan_dist.store.input.roles import Constant, Layout, Roles
+from ucan_dist.store.input.rows import REJECTS, Rows
+from ucan_dist.store.input.source import blaming
 from ucan_dist.store.input.table import Chunk, Table
 from ucan_dist.store.sampling import as_weights
 
-BATCH_VALUES = 1 << 24
+BATCH_VALUES = 3 << 23
 CHUNK_VALUES = 1 << 20
-EXACT_FLOAT_IDS = {pa.float32(): 2**24, pa.float64(): 2**53}
-REJECTS = pa.schema([("file", pa.string()), ("row", pa.int64()), ("id", pa.string()), ("reason", pa.string())])
+ROW_VALUES = 8
+"""What a row without its vector counts for."""
+Drops = Mapping[int, Mapping[str, list[int]]]
+"""Row numbers by the position of their piece, and by reason."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,17 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Rows:
-    table: pa.Table
-    """`id` and `domain` as text, and the carried columns."""
-    vectors: np.ndarray
-    """(rows, d) float32, or (rows, 0) if vectors were not asked for."""
-    origins: np.ndarray
-    """(rows, 2): the position of each row's piece, and the row's number in its file."""
-    rejects: pa.Table
+class Unchecked:
+    """A chunk with its columns named by their roles."""
 
-    def column(self, name: str) -> pa.Array:
-        return plain(self.table[name])
+    file: InputFile
+    place: int
+    chunk: Chunk
+    labels: pa.Table
+    vectors: pa.Table
+
+    def is_like(self, other: "Unchecked") -> bool:
+        return self.labels.schema == other.labels.schema and self.vectors.schema == other.vectors.schema
 
 
 @dataclass(frozen=True)
@@ -59,156 +62,147 @@ class Reader:
     columns: Columns
     carried: pa.Schema
     """The carried columns, with the type that each is given in every file."""
-    dimension: int
+    dimension: int = 0
+    usual: Roles | None = None
+    """The roles in the file that gave the dimension."""
+    whole: tuple[str, ...] = ()
+    """The carried columns that hold whole numbers as text."""
 
     def read(
         self, pieces: Sequence[Piece], with_vectors: bool = True, dropped: Iterable[Sequence] = ()
     ) -> Iterator[Rows]:
         """Batches of bounded size. `dropped` names further rows to reject, as (piece, row number, reason)."""
-        drops: dict[int, dict[str, list[int]]] = {}
+        drops: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for place, number, reason in dropped:
-            drops.setdefault(place, {}).setdefault(reason, []).append(number)
+            drops[place][reason].append(number)
+        width = self.dimension if with_vectors else ROW_VALUES
+        rows = max(1, CHUNK_VALUES // width)
         waiting: list[Rows] = []
         count = 0
-        for place, piece in enumerate(pieces):
-            with self.blaming(piece.file):
-                table, roles = self.open(piece)
-                rows = max(1, CHUNK_VALUES // self.dimension) if with_vectors else 1 << 17
-                for chunk in table.chunks(roles.needed(with_vectors), rows) if roles else ():
-                    assert roles
-                    waiting.append(self._check(chunk, roles, piece.file, place, with_vectors, drops.get(place, {})))
-                    count += len(chunk.table)
-                    if count * (self.dimension if with_vectors else 8) >= 1.5 * BATCH_VALUES:
-                        yield _joined(waiting)
-                        count = 0
+        for alike in _gathered(self._unchecked(pieces, with_vectors, rows), rows):
+            waiting.append(self._check_together(alike, drops))
+            count += len(waiting[-1].table) + len(waiting[-1].rejects)
+            if count * width >= BATCH_VALUES:
+                yield _drained(waiting)
+                count = 0
         if waiting:
-            yield _joined(waiting)
+            yield _drained(waiting)
 
     def weights(self, rows: Rows) -> np.ndarray | None:
         name = self.columns.weight
         return None if name is None else as_weights(rows.column(name), f'weights in column "{name}"')
 
+    def layout(self, piece: Piece) -> Layout:
+        file = piece.file
+        with blaming(self.folder, file):
+            table = open_table(self.folder, file, self.columns, self.carried.names, self.dimension, piece.groups)
+        return Layout(table, file, self.folder.uri((file.table or file).name), self.columns)
+
     def open(self, piece: Piece) -> tuple[Table, Roles | None]:
         """There are no roles in a file that has no columns, as an empty one."""
-        table = self._table(piece.file, piece.groups)
-        if not table.schema:
-            return table, None
+        layout = self.layout(piece)
+        with blaming(self.folder, piece.file):
+            return layout.table, layout.roles(self.carried.names, self.usual) if layout.names else None
 
-        def peek() -> pa.Table:
-            names = [one.name for one in table.schema if vectors.is_text(one.type) and one.name]
-            return next((chunk.table for chunk in table.chunks(names, 20)), pa.table({}))
+    def _opened(self, pieces: Sequence[Piece]) -> Iterator[tuple[Table, Roles | None]]:
+        """Side by side where each waits on a network."""
+        if self.folder.is_local:
+            yield from map(self.open, pieces)
+            return
+        with ThreadPoolExecutor(THREADS) as pool:
+            for first in range(0, len(pieces), THREADS):
+                yield from pool.map(self.open, pieces[first : first + THREADS])
 
-        return table, assign_roles(
-            table.schema, piece.file, self.folder.uri(piece.file.name), self.columns, self.carried.names, peek
-        )
+    def _unchecked(self, pieces: Sequence[Piece], with_vectors: bool, rows: int) -> Iterator[Unchecked]:
+        for place, (table, roles) in enumerate(self._opened(pieces)):
+            if roles is None:
+                continue
+            file, sources = pieces[place].file, {"id": roles.id, "domain": roles.domain, **roles.carried}
+            with blaming(self.folder, file):
+                for chunk in table.chunks(roles.needed(with_vectors), rows):
+                    named = pa.table({name: column_of(chunk, source) for name, source in sources.items()})
+                    yield Unchecked(file, place, chunk, named, chunk.table.select(roles.vector if with_vectors else []))
 
-    @contextlib.contextmanager
-    def blaming(self, file: InputFile) -> Iterator[None]:
-        """Turns the readers' complaints about a file's content into errors that name it."""
-        where = self.folder.uri(file.name)
-        try:
-            yield
-        except FileNotFoundError:
-            raise InputError(f"{where} has gone since the input was listed, or this machine cannot see it.") from None
-        except (pa.ArrowException, OSError) as error:
-            if isinstance(error, MemoryError) or (
-                getattr(error, "errno", None) and not isinstance(error, PermissionError)
-            ):
-                raise
-            if "straddl" in str(error):
-                raise InputError(
-                    f"{where} has a row of over {MAX_LINE_BYTES >> 20} MiB, which is the limit, or a quote that is never closed."
-                ) from None
-            raise InputError(f"Cannot read {where}: {error}") from None
+    def _check_together(self, alike: Sequence[Unchecked], drops: Drops) -> Rows:
+        """A check has a fixed cost, so small files share one. If it fails, one for each finds the file to blame."""
+        if len(alike) > 1:
+            with contextlib.suppress(InputError):
+                return self._check(alike, drops)
+            return Rows.joined([self._check([one], drops) for one in alike])
+        return self._check(alike, drops)
 
-    def _table(self, file: InputFile, groups: range | None = None, ids_only: bool = False) -> Table:
-        if file.format == "parquet":
-            return ParquetTable(self.folder, file, groups)
-        if file.format == "jsonl":
-            return JsonTable(self.folder, file)
-        if file.table:
-            return ArrayTable(self.folder, file, self._table(file.table, ids_only=True), self.columns.vector)
-        wanted = [self.columns.id, self.columns.domain, self.columns.vector, *self.carried.names]
-        header = find_header(head(self.folder, file), wanted)
-        # A .txt file may hold a table. It may also hold the word "id" and its vector.
-        if (header and (file.format == "csv" or ids_only or header.known > 1)) or (
-            file.format == "csv" and not ids_only
-        ):
-            return DelimitedTable(self.folder, file, header)
-        if ids_only:
-            return IdList(self.folder, file, self.columns.id)
-        return WordsTable(self.folder, file, self.columns.id, self.columns.vector)
+    def _check(self, alike: Sequence[Unchecked], drops: Drops) -> Rows:
+        file = alike[0].file
+        places = np.repeat([one.place for one in alike], [len(one.labels) for one in alike])
+        origins = np.stack([places, np.concatenate([one.chunk.numbers for one in alike])], 1)
+        with blaming(self.folder, file):
+            table = self._labels(pa.concat_tables(one.labels for one in alike), (file.table or file).name)
+            matrix, unusable = self._matrix([one.vectors for one in alike], len(table))
+        faults = [(f"no {name}", vectors.flagged(plain(table[name]).is_null())) for name in ("id", "domain")]
+        faults += unusable.items()
+        for place in sorted(drops.keys() & {one.place for one in alike}):
+            for reason, numbers in drops[place].items():
+                faults.append((reason, np.flatnonzero((places == place) & np.isin(origins[:, 1], numbers))))
 
-    def _check(
-        self, chunk: Chunk, roles: Roles, file: InputFile, place: int, with_vectors: bool, drops: dict[str, list[int]]
-    ) -> Rows:
-        count, where = len(chunk.table), self.folder.uri(file.name)
-
-        def column(source: str | Constant) -> pa.Array:
-            if isinstance(source, Constant):
-                return pa.repeat(pa.scalar(source.value, pa.string()), count)
-            return plain(chunk.table[source])
-
-        ids, domains = _ids(column(roles.id), where), as_text(column(roles.domain), f"domains in {where}")
-        faults = {"no id": vectors.where(ids.is_null()), "no domain": vectors.where(domains.is_null())}
-        matrix = np.empty((count, 0), np.float32)
-        if with_vectors:
-            lists, unreadable = vectors.as_lists([chunk.table[name].combine_chunks() for name in roles.vector])
-            matrix, unusable = vectors.to_matrix(lists, self.dimension)
-            faults |= unreadable | unusable
-        faults |= {reason: np.flatnonzero(np.isin(chunk.numbers, numbers)) for reason, numbers in drops.items()}
-
-        good, rejects = np.ones(count, bool), []
-        for reason, rows in faults.items():
+        names = {one.place: one.file.name for one in alike}
+        files = pa.array(names.values())
+        good = np.ones(len(table), bool)
+        rejects = [REJECTS.empty_table(), *(_broken_rows(one) for one in alike if one.chunk.broken)]
+        for reason, rows in faults:
             rows = rows[good[rows]]
             if len(rows):
                 good[rows] = False
-                rejects.append(_rejects(file, chunk.numbers[rows], ids.take(rows), pa.repeat(reason, len(rows))))
-        if chunk.broken:
-            rejects.append(
-                _rejects(
-                    file, list(chunk.broken), pa.nulls(len(chunk.broken), pa.string()), list(chunk.broken.values())
-                )
-            )
-
-        carried = {one.name: self._carry(column(roles.carried[one.name]), one, where) for one in self.carried}
-        table = pa.table({"id": ids, "domain": domains, **carried})
-        origins = np.stack([np.full(count, place), chunk.numbers], 1)
+                which = files.take(np.searchsorted(list(names), places[rows]))
+                found = [which, origins[rows, 1], table["id"].take(rows), pa.repeat(reason, len(rows))]
+                rejects.append(pa.table(found, schema=REJECTS))
         if not good.all():
             table, matrix, origins = table.filter(good), matrix[good], origins[good]
-        return Rows(table, matrix, origins, pa.concat_tables(rejects) if rejects else REJECTS.empty_table())
+        return Rows(table, matrix, origins, pa.concat_tables(rejects))
 
-    def _carry(self, column: pa.Array, field: pa.Field, where: str) -> pa.Array:
-        if vectors.is_text(column.type):
-            column = as_text(column, field.name)
-            if field.name == self.columns.weight:
-                column = pc.replace_substring_regex(column, r"^(\d+),(\d{1,2}|\d{4,})$", r"\1.\2")
-        try:
-            return column.cast(field.type)
-        except pa.ArrowException as error:
-            raise InputError(f'Column "{field.name}" in {where} should hold {field.type} values: {error}') from None
+    def _labels(self, table: pa.Table, name: str) -> pa.Table:
+        where = self.folder.uri(name)
+        columns = {role: labels.as_names(plain(table[role]), f"{role}s in {where}") for role in ("id", "domain")}
+        for field in self.carried:
+            column = labels.as_carried(plain(table[field.name]), field, field.name == self.columns.weight, where)
+            columns[field.name] = labels.without_point(column) if field.name in self.whole else column
+        return pa.table(columns)
 
-
-def _ids(column: pa.Array, where: str) -> pa.Array:
-    """pandas turns whole numbers into floats when one is missing. Small ones survive that."""
-    if column.type in EXACT_FLOAT_IDS and pc.all(pc.equal(pc.floor(column), column)).as_py():
-        if pc.max(pc.abs(column)).as_py() >= EXACT_FLOAT_IDS[column.type]:
-            raise InputError(f"The ids in {where} are floats too large to be exact. Save them as text or as integers.")
-        column = column.cast(pa.int64())
-    return as_text(column, f"ids in {where}")
+    def _matrix(self, tables: Sequence[pa.Table], count: int) -> tuple[np.ndarray, vectors.Faults]:
+        if not tables[0].num_columns:
+            return np.empty((count, 0), np.float32), {}
+        lists, unreadable = vectors.as_lists(pa.concat_tables(tables).columns)
+        matrix, unusable = vectors.to_matrix(lists, self.dimension)
+        return matrix, unreadable | unusable
 
 
-def _rejects(file: InputFile, numbers: Sequence[int] | np.ndarray, ids: pa.Array, reasons: Sequence[str]) -> pa.Table:
-    return pa.table([pa.repeat(file.name, len(ids)), numbers, ids, reasons], schema=REJECTS)
+def column_of(chunk: Chunk, source: str | Constant) -> pa.ChunkedArray:
+    if isinstance(source, Constant):
+        return pa.chunked_array([pa.repeat(pa.scalar(source.value, pa.string()), len(chunk.numbers))])
+    return chunk.table[source]
 
 
-def _joined(waiting: list[Rows]) -> Rows:
+def _gathered(chunks: Iterable[Unchecked], rows: int) -> Iterator[list[Unchecked]]:
+    """Runs of chunks whose columns have the same types. A run ends when it has an eighth of `rows`."""
+    alike: list[Unchecked] = []
+    count = 0
+    for one in chunks:
+        if alike and (8 * count >= rows or not one.is_like(alike[0])):
+            yield alike
+            alike, count = [], 0
+        alike.append(one)
+        count += len(one.labels) + len(one.chunk.broken)
+    if alike:
+        yield alike
+
+
+def _broken_rows(one: Unchecked) -> pa.Table:
+    broken, count = one.chunk.broken, len(one.chunk.broken)
+    columns = [pa.repeat(one.file.name, count), list(broken), pa.nulls(count, pa.string()), list(broken.values())]
+    return pa.table(columns, schema=REJECTS)
+
+
+def _drained(waiting: list[Rows]) -> Rows:
     """Empties the list, so that the rows are not held twice."""
-    rows = Rows(
-        pa.concat_tables(one.table for one in waiting).combine_chunks(),
-        np.concatenate([one.vectors for one in waiting]),
-        np.concatenate([one.origins for one in waiting]),
-        pa.concat_tables(one.rejects for one in waiting),
-    )
+    rows = Rows.joined(waiting)
     waiting.clear()
     return rows

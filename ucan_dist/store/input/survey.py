@@ -1,8 +1,9 @@
-"""A first look at the input, before Ray starts: its files, its columns, and its division into parts of work."""
+"""The input as it is known before Ray starts: its files, its columns, and its division into parts of work."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -10,18 +11,20 @@ import pyarrow as pa
 
 from ucan_dist.config import Columns
 from ucan_dist.errors import InputError, listing
-from ucan_dist.store.arrays import check_dimension
-from ucan_dist.store.folder import Folder, patient
+from ucan_dist.store.folder import THREADS, Folder
 from ucan_dist.store.hashing import fingerprint
-from ucan_dist.store.input import vectors
 from ucan_dist.store.input.binary import ParquetTable
 from ucan_dist.store.input.files import InputFile, find_files
+from ucan_dist.store.input.first_look import first_look
+from ucan_dist.store.input.pairing import pair_arrays
 from ucan_dist.store.input.reader import Piece, Reader
-from ucan_dist.store.input.roles import Constant
+from ucan_dist.store.input.source import blaming
+from ucan_dist.store.patience import patient
 
 PART_BYTES = 64 << 20
 FILE_COST = 256 << 10
 """Opening a file is worth about this many bytes of reading."""
+STRAY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,71 +50,53 @@ class Survey:
 
 
 def survey(uri: str, columns: Columns, carried: Sequence[str], output: Folder | None = None) -> Survey:
-    folder, files, skipped = find_files(uri, output)
-    reader = Reader(folder, columns, pa.schema((name, pa.string()) for name in carried), 0)
-    reader, notes = _first_look(reader, files)
-    if skipped:
-        notes.append(f"Passed over, as not of a known format: {listing(skipped, 5)}.")
-    with ThreadPoolExecutor(16) as pool:
-        pieces = [piece for some in pool.map(lambda file: _pieces(reader, file), files) for piece in some]
-    how = [folder.uri(), columns.model_dump(), str(reader.carried), reader.dimension]
+    folder, files, unknown = find_files(uri, output)
+    reader = Reader(folder, columns, pa.schema((name, pa.string()) for name in carried))
+    files, strays = _without_strays(reader, pair_arrays(folder, files))
+    reader = first_look(reader, files)
+    assert reader.usual
+    notes = list(reader.usual.guesses)
+    for names, why in ((unknown, "empty or not of a known format"), (strays, "holding no vectors")):
+        if names:
+            notes.append(f"Passed over, as {why}: {listing(names, 5)}.")
+
+    large = [file for file in files if file.format == "parquet" and not file.codec and file.size > 1.5 * PART_BYTES]
+    with ThreadPoolExecutor(THREADS) as pool:
+        divided = dict(pool.map(lambda file: (file.name, _divide(folder, file)), large))
+    pieces = [piece for file in files for piece in divided.get(file.name) or [Piece(file)]]
+    how: list[object] = [folder.uri(), columns.model_dump(), str(reader.carried), reader.dimension, reader.whole]
+    how.append([reader.usual.vector_name, reader.usual.domain_is_name])
     parts = [Part(fingerprint(how, [piece.identity for piece in some]), tuple(some)) for some in _bundle(pieces)]
     return Survey(reader, parts, len(files), sum(file.size for file in files), notes)
 
 
 @patient
-def _first_look(reader: Reader, files: Sequence[InputFile]) -> tuple[Reader, list[str]]:
-    """The dimension and the column types, from the largest file that has vectors."""
+def _without_strays(reader: Reader, files: list[InputFile]) -> tuple[list[InputFile], list[str]]:
+    """Files such as `config.json` are passed over if no file with their suffix has vectors, and some other has."""
+    by_suffix = defaultdict(list)
     for file in sorted(files, key=lambda one: -one.size):
-        with reader.blaming(file):
-            table, roles = reader.open(Piece(file))
-            if roles is None:
-                continue
-            if len(files) == 1 and isinstance(roles.domain, Constant):
-                raise InputError(
-                    f'Column "{reader.columns.domain}" is not in {reader.folder.uri(file.name)}, which would make it one domain. '
-                    f"Found: {listing(table.schema.names)}. Set columns.domain to one of these, or give one file for each domain."
-                )
-            for chunk in table.chunks(roles.needed(True), 256):
-                first = chunk.table.slice(0, 256)
-                lists, faults = vectors.as_lists([first[name].combine_chunks() for name in roles.vector])
-                sizes = vectors.lengths(lists).copy()
-                for reason, rows in faults.items():
-                    sizes[rows] = 0
-                    if 2 * len(rows) > len(sizes):
-                        raise InputError(
-                            f"The vectors in {reader.folder.uri(file.name)} cannot be used: {reason}. Save them in full."
-                        )
-                if sizes.any():
-                    dimension = int(np.bincount(sizes[sizes > 0]).argmax())
-                    check_dimension(dimension, f"The vectors in {reader.folder.uri(file.name)}")
-                    types = {
-                        name: first.schema.field(one).type if isinstance(one, str) else pa.string()
-                        for name, one in roles.carried.items()
-                    }
-                    carried = pa.schema((name, _carried_type(name, kind, reader)) for name, kind in types.items())
-                    return replace(reader, carried=carried, dimension=dimension), list(roles.guesses)
-    raise InputError(f"There are no vectors in {listing(reader.folder.uri(file.name) for file in files)}.")
+        by_suffix[file.suffix].append(file)
+    if len(by_suffix) == 1:
+        return files, []
+    data = {suffix for suffix, some in by_suffix.items() if any(_has_vectors(reader, file) for file in some)}
+    data = data or {max(files, key=lambda one: one.size).suffix}  # reading it will say what is wrong
+    return [file for file in files if file.suffix in data], [file.name for file in files if file.suffix not in data]
 
 
-def _carried_type(name: str, kind: pa.DataType, reader: Reader) -> pa.DataType:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if pa.types.is_nested(kind):
-        raise InputError(f'Column "{name}" should hold one value a row to be kept or filtered on. Found {kind}.')
-    if name == reader.columns.weight or pa.types.is_floating(kind):
-        return pa.float64()
-    if pa.types.is_signed_integer(kind):
-        return pa.int64()
-    return pa.string() if vectors.is_text(kind) or pa.types.is_null(kind) else kind
+def _has_vectors(reader: Reader, file: InputFile) -> bool:
+    try:
+        with blaming(reader.folder, file):
+            return reader.layout(Piece(file)).has_vectors()
+    except InputError:
+        # Any other suffix promises a table, and a large file is no note: these are damaged rather than stray.
+        return file.suffix not in ("json", "txt") or file.size > STRAY_BYTES
 
 
 @patient
-def _pieces(reader: Reader, file: InputFile) -> list[Piece]:
-    if file.format != "parquet" or file.codec or file.size <= 1.5 * PART_BYTES:
-        return [Piece(file)]
-    with reader.blaming(file):
-        groups = ParquetTable(reader.folder, file).file.num_row_groups
-    cuts = np.unique(np.linspace(0, groups, round(file.size / PART_BYTES) + 1).round().astype(int)).tolist()
+def _divide(folder: Folder, file: InputFile) -> list[Piece]:
+    with blaming(folder, file):
+        groups = ParquetTable(folder, file).groups
+    cuts = np.unique(np.linspace(0, len(groups), round(file.size / PART_BYTES) + 1).round().astype(int)).tolist()
     return [Piece(file, range(start, stop)) for start, stop in pairwise(cuts)]
 
 
@@ -123,11 +108,8 @@ def _bundle(pieces: Sequence[Piece]) -> list[list[Piece]]:
         size = PART_BYTES if piece.groups else piece.file.size + FILE_COST
         parts[-1].append(piece)
         total += size
-        if (
-            int(fingerprint(piece.file.name)[:8], 16) / 2**32 < size / PART_BYTES
-            or 2 * size > PART_BYTES
-            or total > 2 * PART_BYTES
-        ):
+        lot = int(fingerprint(piece.file.name)[:8], 16) / 2**32
+        if lot < size / PART_BYTES or 2 * size > PART_BYTES or total > 2 * PART_BYTES:
             parts.append([])
             total = 0
     return [part for part in parts if part]

@@ -18,6 +18,14 @@ class Chunk:
     broken: dict[int, str] = field(default_factory=dict)
     """Rows that could not be split into columns: the number and the reason."""
 
+    def without(self, positions: np.ndarray, reason: str) -> "Chunk":
+        """With the rows at these positions counted as broken."""
+        if not len(positions):
+            return self
+        kept = np.delete(np.arange(len(self.numbers)), positions)
+        broken = self.broken | dict.fromkeys(self.numbers[positions].tolist(), reason)
+        return Chunk(self.table.take(kept), self.numbers[kept], broken)
+
 
 class Table(Protocol):
     schema: pa.Schema

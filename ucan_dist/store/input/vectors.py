@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 from ucan_dist.store.arrays import plain, vector_faults
 
 NUMBER = r"(?i:[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity))"
+NOT_A_NUMBER = "text that is not a number"
+CUT_SHORT = 'vector cut short with "..."'
+UNCLOSED = "vector cut short before its closing bracket"
 Faults = dict[str, np.ndarray]
 """Row positions by reason. A row may stand under several, and the first counts."""
 
@@ -30,18 +33,20 @@ def list_item(kind: pa.DataType) -> pa.DataType | None:
     return None if pa.types.is_dictionary(kind) else getattr(kind, "value_type", None)
 
 
-def as_lists(columns: Sequence[pa.Array]) -> tuple[pa.Array, Faults]:
+def as_lists(columns: Sequence[pa.ChunkedArray]) -> tuple[pa.Array, Faults]:
     """One list array from a vector column, or from numbered columns."""
     if len(columns) > 1:
-        return _side_by_side(columns), {}
-    column = plain(getattr(columns[0], "storage", columns[0]))
+        return _side_by_side([plain(column) for column in columns]), {}
+    # Joining chunks copies them, even if there is only one.
+    column = plain(columns[0].chunk(0) if columns[0].num_chunks == 1 else columns[0])
+    column = getattr(column, "storage", column)
     if pa.types.is_null(column.type):
         return pa.nulls(len(column), pa.list_(pa.float32())), {}
     if is_text(column.type):
         return _split_cells(column.cast(pa.string()))
     if pa.types.is_struct(column.type):
         fields = dict(zip(column.type.names, column.flatten(), strict=True))
-        faults = {"sparse vector": where(pc.equal(fields["type"], 0))} if "type" in fields else {}
+        faults = {"sparse vector": flagged(pc.equal(fields["type"], 0))} if "type" in fields else {}
         return fields["values" if "values" in fields else "data"], faults
     return column, {}
 
@@ -57,14 +62,12 @@ def to_matrix(lists: pa.Array, dimension: int) -> tuple[np.ndarray, Faults]:
     faults = {"no vector": np.flatnonzero(sizes == 0)}
     faults |= {
         f"{size} values where the other vectors have {dimension}": np.flatnonzero(sizes == size)
-        for size in np.unique(sizes[~right])[:20]
-        if size
+        for size in np.unique(sizes[~right & (sizes > 0)])
     }
-    faults["wrong number of values"] = np.flatnonzero(~right)
     values = (lists if right.all() else lists.filter(right)).flatten()
     if is_text(values.type):
         values, unreadable = _parse(values)
-        faults["text that is not a number"] = np.flatnonzero(right)[np.unique(unreadable // dimension)]
+        faults[NOT_A_NUMBER] = np.flatnonzero(right)[np.unique(unreadable // dimension)]
     with np.errstate(over="ignore"):
         values = values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values
         matrix = values.to_numpy(zero_copy_only=False).astype(np.float32, copy=False).reshape(-1, dimension)
@@ -74,7 +77,7 @@ def to_matrix(lists: pa.Array, dimension: int) -> tuple[np.ndarray, Faults]:
     return matrix, faults | vector_faults(matrix)
 
 
-def where(flags: pa.Array) -> np.ndarray:
+def flagged(flags: pa.Array) -> np.ndarray:
     return np.flatnonzero(flags.fill_null(False).to_numpy(zero_copy_only=False))
 
 
@@ -84,14 +87,15 @@ def _parse(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
     except pa.ArrowInvalid:
         text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         readable = pc.match_substring_regex(text, f"^{NUMBER}$")
-        return pc.if_else(readable, text, None).cast(pa.float64()), where(pc.invert(readable))
+        return pc.if_else(readable, text, None).cast(pa.float64()), flagged(pc.invert(readable))
 
 
 def _side_by_side(columns: Sequence[pa.Array]) -> pa.Array:
     rows, width = len(columns[0]), len(columns)
     if any(is_text(column.type) for column in columns):
         # A cell holds one number, so a comma in it can only be a decimal comma.
-        values = pc.replace_substring(pa.concat_arrays([column.cast(pa.string()) for column in columns]), ",", ".")
+        values = pa.concat_arrays([column.cast(pa.string()) for column in columns])
+        values = pc.replace_substring(values, ",", ".") if _holds(values, ",") else values
     else:
         values = pa.concat_arrays([column.cast(pa.float64(), safe=False) for column in columns])
     return pa.FixedSizeListArray.from_arrays(values.take(np.arange(rows * width).reshape(width, rows).T.ravel()), width)
@@ -99,15 +103,30 @@ def _side_by_side(columns: Sequence[pa.Array]) -> pa.Array:
 
 def _split_cells(cells: pa.Array) -> tuple[pa.Array, Faults]:
     """`[0.1, 0.2]`, `{0.1,0.2}`, NumPy's `[0.1 0.2]` or `array([0.1, 0.2], dtype=float32)`, and `0,1; 0,2`."""
-    cut = where(pc.or_(pc.match_substring(cells, "..."), pc.match_substring(cells, "\N{HORIZONTAL ELLIPSIS}")))
-    if pc.any(pc.match_substring(cells, "(")).as_py():
-        cells = pc.replace_substring_regex(cells, r",\s*(dtype|shape)=.*|\b(np\.float\d+|array|tensor)\(|[()]", "")
-    cells = pc.ascii_trim(cells, "[]{} \t\r\n")
+    faults = {CUT_SHORT: flagged(pc.match_substring_regex(cells, r"\.\.\.|\x{2026}"))}
+    cells = pc.ascii_trim_whitespace(cells)
+    closed = pc.match_substring_regex(cells, r"[\])}]$")
+    faults[UNCLOSED] = flagged(pc.and_not(pc.match_substring_regex(cells, r"^[\w.]*[\[({]"), closed))
+    if _holds(cells, "("):
+        cells = pc.replace_substring_regex(cells, r"(?s),\s*\w+=.*|[A-Za-z][\w.]*\(|[()]", "")
+    cells = pc.ascii_trim(cells, "[]{},; \t\r\n")
     pointless = pc.invert(pc.match_substring(cells, "."))
     if pc.any(pointless).as_py():
         # With no point anywhere, commas between digits are decimal if something else separates the numbers.
-        decimal = pc.and_(pointless, pc.match_substring_regex(cells, r"[\s;]"))
+        decimal = pc.and_not(
+            pc.match_substring_regex(cells, r"[\s;]"), pc.match_substring_regex(cells, r"\.|\d,\d+,\d")
+        )
         cells = pc.if_else(decimal, pc.replace_substring_regex(cells, r"(\d),(\d)", r"\1.\2"), cells)
-    cells = pc.ascii_trim(pc.replace_substring(pc.replace_substring(cells, ",", " "), ";", " "), " ")
-    lists = pc.ascii_split_whitespace(pc.if_else(pc.equal(cells, ""), None, cells))
-    return lists, {'vector cut short with "..."': cut}
+    return pc.ascii_split_whitespace(_blanked(pc.if_else(pc.equal(cells, ""), None, cells), b",;")), faults
+
+
+def _holds(text: pa.Array, character: str) -> bool:
+    """May also say yes for a neighbour of a sliced array. Many times faster than asking each string."""
+    return bool((np.frombuffer(text.buffers()[2] or b"", np.uint8) == ord(character)).any())
+
+
+def _blanked(text: pa.Array, characters: bytes) -> pa.Array:
+    """With spaces for these ASCII characters, in one pass over the buffer."""
+    nulls, offsets, data = text.buffers()
+    data = bytes(data or b"").translate(bytes.maketrans(characters, b" " * len(characters)))
+    return pa.Array.from_buffers(text.type, len(text), [nulls, offsets, pa.py_buffer(data)], offset=text.offset)

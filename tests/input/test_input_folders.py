@@ -1,0 +1,150 @@
+"""Which files are read, and what their paths say."""
+
+import os
+from urllib.parse import quote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from input_files import CLEAN, IDS, SUFFIXES, VECTORS, clean_columns, put, put_domain, read, refusal
+
+from ucan_dist.config import Columns
+from ucan_dist.errors import InputError
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.input import survey
+
+ONE_ROW = {"id": ["x"], "vector": VECTORS[:1]}
+
+
+def keys(path):
+    return [part.key for part in survey.survey(str(path), Columns(), ()).parts]
+
+
+def test_a_spark_folder(tmp_path):
+    root = tmp_path / "dt=2026-01-01" / "table"
+    for city in ("paris", "rome"):
+        put(root / f"city={city}/part-00000-c000.snappy.parquet", ONE_ROW)
+        put(root / f"city={city}/.part-00000-c000.snappy.parquet.crc", "crc")
+    put(root / "city=rome/part-00001.parquet", pa.table(ONE_ROW)[:0].to_pydict())
+    put(root / "_temporary/0/city=oslo/part-00000.parquet", ONE_ROW)
+    put(root / "_SUCCESS", "")
+    put(root / "city=rome_$folder$", "")
+    found = read(root)
+    assert found.rows == [("x", "paris", VECTORS[0]), ("x", "rome", VECTORS[0])]
+    assert found.notes == 'There is no column "domain", so the partition city gives the domain.'
+    assert read(root, ["dt"], domain="city")["dt"] == ["2026-01-01"] * 2
+
+
+def test_domains_in_paths_are_distinct_and_exact(tmp_path):
+    names = ["01", "1", "São Paulo", "Dallas/Fort Worth", "NA", "..", "a=b", "a+b", "100%", "[x]"]
+    for name in names:
+        put(tmp_path / f"city={quote(name, safe='ã []+')}/0.parquet", ONE_ROW)
+    put(tmp_path / "city=__HIVE_DEFAULT_PARTITION__/0.parquet", ONE_ROW)
+    found = read(tmp_path, domain="city")
+    assert sorted(found["domain"]) == sorted(names)
+    assert found.rejects == [("city=__HIVE_DEFAULT_PARTITION__/0.parquet", 1, "x", "no domain")]
+
+
+def test_two_levels_of_partitions_need_a_choice(tmp_path):
+    for city in ("paris", "rome"):
+        put(tmp_path / f"kind=cafe/city={city}/0.parquet", ONE_ROW)
+    assert "Found: id, vector, kind, city. Set columns.domain" in refusal(tmp_path)
+    assert read(tmp_path, ["kind"])["domain"] == read(tmp_path, domain="city")["domain"] == ["paris", "rome"]
+
+
+def test_patterns(tmp_path):
+    for name in ("2025/a", "2026/b", "2026/c", "2026/deep/d", "[x]/e", "[x]/f"):
+        put(tmp_path / f"{name}.parquet", ONE_ROW)
+    assert read(tmp_path / "20*/*.parquet")["domain"] == list("abc")
+    assert read(tmp_path / "202[6]")["domain"] == list("bcd")
+    assert read(tmp_path / "**/[ad].parquet")["domain"] == list("ad")
+    assert read(tmp_path / "[x]")["domain"] == list("ef")
+    assert "Nothing to read" in refusal(tmp_path / "*.csv")
+
+
+def test_parquet_is_known_by_its_content_whatever_the_name(tmp_path):
+    for name in ("a", "b.parquet.gzip", "c.parquet.gz", "d.gz.parquet", "e.PARQUET"):
+        pq.write_table(pa.table(ONE_ROW), tmp_path / name, compression="gzip")
+    assert read(tmp_path)["domain"] == list("abcde")
+
+
+def test_a_folder_with_nothing_readable_lists_what_is_there(tmp_path):
+    assert "no such file or folder, or it is empty" in refusal(tmp_path)
+    put(tmp_path / "vectors.xlsx", "PK")
+    put(tmp_path / "a.csv", "")
+    assert "It holds: a.csv (empty), vectors.xlsx. Readable files end in parquet" in refusal(tmp_path)
+    assert "There are no vectors in" in refusal(put(tmp_path / "a.csv", "id,domain,vector"))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_stray_files_are_passed_over_and_said(tmp_path, suffix):
+    for name in ("en", "fr"):
+        put_domain(tmp_path, name, suffix, IDS, VECTORS)
+    strays = {"README.txt": "Hello", "config.json": '{\n "dim": 3\n}' + " " * 9999, "about.txt": "Made in 2026\n"}
+    for name, text in (strays | {"plot.png": "PNG"}).items():
+        put(tmp_path / name, text)
+    found = read(tmp_path)
+    assert (found["id"], found.rejects, found.survey.files) == (IDS * 2, [], 2)
+    assert "known format: README.txt, plot.png." in found.notes
+    assert "no vectors: about.txt, config.json." in found.notes
+
+
+def test_a_stray_with_the_suffix_of_the_data_is_named(tmp_path):
+    for name in ("en", "fr"):
+        put(tmp_path / f"{name}.txt", "cat 1 2\n")
+    put(tmp_path / "about.txt", "Made in 2026\n")
+    assert "about.txt is not word2vec text" in refusal(tmp_path)
+
+
+def test_a_damaged_file_is_not_taken_for_a_stray(tmp_path):
+    put_domain(tmp_path, "en", "csv", IDS, VECTORS)
+    put(tmp_path / "fr.parquet", "PAR1 and no more")
+    assert f"Cannot read {tmp_path}/fr.parquet" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
+def test_a_table_whose_files_may_hold_deleted_rows_is_refused(tmp_path, log):
+    put(tmp_path / "a.parquet", clean_columns())
+    put(tmp_path / log, "{}")
+    assert "Export it as plain Parquet" in refusal(tmp_path)
+
+
+def test_an_output_inside_the_input_is_not_read(tmp_path):
+    put(tmp_path / "a.parquet", clean_columns())
+    put(tmp_path / "out/releases/1/aligned/a.parquet", clean_columns())
+    assert survey.survey(str(tmp_path), Columns(), (), Folder.at(str(tmp_path / "out"))).files == 1
+
+
+def test_links_are_followed_and_a_change_behind_one_is_noticed(tmp_path):
+    target = put(tmp_path / "elsewhere/a.parquet", clean_columns())
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/file.parquet").symlink_to(target)
+    assert read(tmp_path / "in").rows == CLEAN
+    before = keys(tmp_path / "in")
+    os.utime(target, (1, 1))
+    assert keys(tmp_path / "in") != before
+    (tmp_path / "in/folder").symlink_to(target.parent)
+    assert read(tmp_path / "in").rows == CLEAN * 2
+    target.unlink()
+    assert "file.parquet is a link to something that is not there" in refusal(tmp_path / "in")
+
+
+def test_a_new_or_changed_file_changes_few_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "PART_BYTES", 5 * survey.FILE_COST)
+    for number in range(100):
+        put(tmp_path / f"{number:03}.csv", "id,domain,vector\nx,a,1 2\n")
+    before = keys(tmp_path)
+    assert keys(tmp_path) == before
+    assert len(before) > 10
+    os.utime(tmp_path / "050.csv", (1, 1))
+    assert len(set(before) - set(keys(tmp_path))) == 1
+    put(tmp_path / "020b.csv", "id,domain,vector\nx,a,1 2\n")
+    assert 2 <= len(set(before) - set(keys(tmp_path))) <= 4
+
+
+def test_a_file_that_goes_after_the_survey(tmp_path):
+    path = put(tmp_path / "a.parquet", clean_columns())
+    found = survey.survey(str(tmp_path), Columns(), ())
+    path.unlink()
+    with pytest.raises(InputError, match="has gone since the input was listed"):
+        list(found.reader.read(found.parts[0].pieces))

@@ -1,0 +1,204 @@
+"""What holds for every format."""
+
+import pickle
+
+import boto3
+import numpy as np
+import pytest
+import s3fs
+from input_files import CODECS, IDS, SUFFIXES, VECTORS, put, put_domain, read, refusal
+from moto.server import ThreadedMotoServer
+
+from ucan_dist.config import MAX_DIMENSION, MAX_LINE_BYTES, Columns
+from ucan_dist.store.input import binary, reader, source
+from ucan_dist.store.input.survey import survey
+
+TWO_DOMAINS = [(one, name, vector) for name in ("en", "fr") for one, vector in zip(IDS, VECTORS, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        s3fs.S3FileSystem.clear_instance_cache()
+        client = boto3.Session().client("s3")
+        client.create_bucket(Bucket="reader-tests")
+
+        def upload(folder):
+            client.put_object(Bucket="reader-tests", Key=f"{folder.name}/", Body=b"")
+            for path in filter(lambda one: one.is_file(), folder.rglob("*")):
+                key = str(path.relative_to(folder.parent))
+                client.put_object(Bucket="reader-tests", Key=key, Body=path.read_bytes())
+            return f"s3://reader-tests/{folder.name}"
+
+        yield upload
+        s3fs.S3FileSystem.clear_instance_cache()
+    server.stop()
+
+
+@pytest.fixture(params=["fetched whole", "streamed"])
+def either_size(request, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr(source, "SMALL_BYTES", 0)
+        monkeypatch.setattr(binary, "SMALL_BYTES", 0)
+
+
+def put_two_domains(folder, suffix, codec=""):
+    for name in ("en", "fr"):
+        put_domain(folder, name, suffix, IDS, VECTORS, codec)
+    return folder
+
+
+@pytest.mark.parametrize("codec", ["", *(f".{one}" for one in CODECS)])
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_format_gives_the_same_rows(tmp_path, suffix, codec, either_size):
+    found = read(put_two_domains(tmp_path, suffix, codec))
+    assert (found.rows, found.rejects) == (TWO_DOMAINS, [])
+    assert found.vectors.dtype == np.float32
+    assert "each file's name gives the domain" in found.notes
+
+
+@pytest.mark.parametrize("codec", ["", ".gz"])
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_every_format_on_s3(tmp_path, bucket, suffix, codec, either_size):
+    assert read(bucket(put_two_domains(tmp_path, suffix, codec))).rows == TWO_DOMAINS
+
+
+def test_partitions_patterns_and_single_files_on_s3(tmp_path, bucket):
+    for name in ("01", "1", "a%2Fb"):
+        put(tmp_path / f"domain={name}/000000_0", {"id": ["x"], "vector": VECTORS[:1]})
+    put(tmp_path / "_SUCCESS", "")
+    uri = bucket(tmp_path)
+    assert read(uri)["domain"] == ["01", "1", "a/b"]
+    assert read(f"{uri}/domain=*1")["domain"] == ["01", "1"]
+    assert read(f"{uri}/domain=01/000000_0").rows == [("x", "01", VECTORS[0])]
+    assert f"Nothing to read at {uri}/nope" in refusal(f"{uri}/nope")
+    assert "Nothing to read" in refusal("s3://no-such-bucket/data")
+
+    before = survey(uri, Columns(), ()).fingerprint
+    put(tmp_path / "domain=1/000000_0", {"id": ["y"], "vector": VECTORS[:1]})
+    assert survey(bucket(tmp_path), Columns(), ()).fingerprint != before
+
+
+def test_formats_mix_in_one_folder(tmp_path):
+    for suffix in SUFFIXES:
+        put_domain(tmp_path, f"in-{suffix}", suffix, IDS, VECTORS)
+    expected = [(one, f"in-{suffix}", vector) for suffix in SUFFIXES for one, vector in zip(IDS, VECTORS, strict=True)]
+    assert sorted(read(tmp_path).rows) == sorted(expected)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_unusable_values_are_set_aside(tmp_path, suffix):
+    bad = [[np.nan, 1.0, 1.0], [1.0, -np.inf, 1.0], [1e39, 1.0, 1.0], [0.0, -0.0, 0.0]]
+    large = [1e30, 1e30, 1e-30]
+    name = put_domain(tmp_path, "en", suffix, list("abcdef"), [VECTORS[0], *bad, large])
+    put_domain(tmp_path, "fr", suffix, ["z"], VECTORS[1:2])
+    found = read(tmp_path)
+    assert found.rows == [("a", "en", VECTORS[0]), ("f", "en", np.float32(large).tolist()), ("z", "fr", VECTORS[1])]
+    assert found.rejects == [
+        (name, 2, "b", "NaN or infinite value"),
+        (name, 3, "c", "NaN or infinite value"),
+        (name, 4, "d", "NaN or infinite value"),
+        (name, 5, "e", "all-zero vector"),
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "tsv", "jsonl"])
+def test_lengths_are_checked_row_by_row_and_the_first_row_does_not_set_them(tmp_path, suffix):
+    vectors = [[1.0, 2.0, 3.0], [4.0], [5.0, 6.0], None, [], [7.0, 8.0]]
+    name = put_domain(tmp_path, "en", suffix, list("abcdef"), vectors)
+    put_domain(tmp_path, "fr", suffix, ["z"], [[1.0, 1.0]])
+    found = read(tmp_path)
+    assert found.rows == [("c", "en", [5, 6]), ("f", "en", [7, 8]), ("z", "fr", [1, 1])]
+    assert found.rejects == [
+        (name, 1, "a", "3 values where the other vectors have 2"),
+        (name, 2, "b", "1 values where the other vectors have 2"),
+        (name, 4, "d", "no vector"),
+        (name, 5, "e", "no vector"),
+    ]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_file_of_another_dimension_is_set_aside(tmp_path, suffix):
+    put_domain(tmp_path, "en", suffix, [f"w{n}" for n in range(30)], VECTORS * 10)
+    name = put_domain(tmp_path, "fr", suffix, ["z"], [[1.0, 2.0, 3.0, 4.0]])
+    assert read(tmp_path).rejects == [(name, 1, "z", "4 values where the other vectors have 3")]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_the_limit_on_dimension(tmp_path, suffix):
+    for dimension in (MAX_DIMENSION, MAX_DIMENSION + 1):
+        for name in ("en", "fr"):
+            put_domain(tmp_path / str(dimension), name, suffix, ["a"], [[0.5] * dimension])
+    assert read(tmp_path / str(MAX_DIMENSION)).vectors.tolist() == [[0.5] * MAX_DIMENSION] * 2
+    assert "8,193 dimensions. They may have from 2 to 8,192" in refusal(tmp_path / str(MAX_DIMENSION + 1))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "vec"])
+@pytest.mark.parametrize("rows_before", [0, 300])
+def test_the_limit_on_a_line(tmp_path, suffix, rows_before):
+    put_domain(tmp_path, "fr", suffix, ["z"], VECTORS[:1])
+    ids, vectors = [f"w{n}" for n in range(rows_before)], VECTORS[:1] * (rows_before + 1)
+    put_domain(tmp_path, "en", suffix, [*ids, "x" * (MAX_LINE_BYTES - 100)], vectors)
+    assert len(read(tmp_path)["id"][-2]) == MAX_LINE_BYTES - 100
+    name = put_domain(tmp_path, "en", suffix, [*ids, "x" * (2 * MAX_LINE_BYTES + 1)], vectors)
+    assert f"{name} has a line of over 4 MiB" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "vec"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_refused(tmp_path, suffix, encoding):
+    path = put_two_domains(tmp_path, suffix) / f"en.{suffix}"
+    put(path, path.read_text().replace("\\u00e3", "ã").encode(encoding))
+    assert f"en.{suffix} is not UTF-8 text. Save it as UTF-8." in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("last", [b"caf\xe9,a,1 2\n", b"caf\xe9,a\n"])
+def test_another_encoding_far_into_a_table_is_refused(tmp_path, monkeypatch, last):
+    monkeypatch.setattr(source, "BLOCK_BYTES", 500)
+    path = put(tmp_path / "a.csv", b"id,domain,vector\n" + b"x,a,1 2\n" * 500 + last)
+    assert "a.csv is not UTF-8 text" in refusal(path)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "vec"])
+@pytest.mark.parametrize("end", ["\r\n", "\r", "\n\n \n"])
+def test_a_bom_and_any_line_end(tmp_path, suffix, end):
+    path = put_two_domains(tmp_path, suffix) / f"en.{suffix}"
+    put(path, "\ufeff" + path.read_text().rstrip("\n").replace("\n", end))
+    found = read(tmp_path)
+    assert (found.rows, found.rejects) == (TWO_DOMAINS, [])
+    assert [number for _, number in found.origins] == [1, 2, 3] * 2
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("parquet", ""), ("npy", ""), *((one, ".gz") for one in SUFFIXES)])
+def test_a_file_that_is_cut_short_is_named(tmp_path, suffix, codec):
+    path = put_two_domains(tmp_path, suffix, codec) / f"fr.{suffix}{codec}"
+    path.write_bytes(path.read_bytes()[:-20])
+    assert path.name in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_dropped_rows_become_rejects_in_another_process(tmp_path, suffix):
+    found = pickle.loads(pickle.dumps(survey(str(put_two_domains(tmp_path, suffix)), Columns(), ())))
+    pieces = [piece for part in found.parts for piece in part.pieces]
+    (rows,) = found.reader.read(pieces, dropped=[(1, 2, "again"), (0, 3, "again")])
+    assert rows.origins.tolist() == [[0, 1], [0, 2], [1, 1], [1, 3]]
+    assert rows.vectors.tolist() == [VECTORS[0], VECTORS[1], VECTORS[0], VECTORS[2]]
+    assert rows.rejects.to_pylist() == [
+        {"file": f"en.{suffix}", "row": 3, "id": IDS[2], "reason": "again"},
+        {"file": f"fr.{suffix}", "row": 2, "id": IDS[1], "reason": "again"},
+    ]
+
+
+def test_batches_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "CHUNK_VALUES", 20)
+    monkeypatch.setattr(reader, "BATCH_VALUES", 80)
+    put(tmp_path / "a.parquet", {"id": range(100), "domain": ["a"] * 100, "vector": [[1.0, 2.0]] * 100})
+    found = survey(str(tmp_path), Columns(), ())
+    assert [len(rows.vectors) for rows in found.reader.read(found.parts[0].pieces)] == [40, 40, 20]

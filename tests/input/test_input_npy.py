@@ -1,0 +1,106 @@
+import json
+
+import numpy as np
+import pytest
+from input_files import CLEAN, DOMAINS, IDS, VECTORS, delimited, put, read, refusal
+
+TABLE = delimited([("id", "domain"), *zip(IDS, DOMAINS, strict=True)])
+
+
+def numbered(number, rows=2):
+    return np.array([[number, row + 1] for row in range(rows)], np.float32)
+
+
+def ids_of(number, rows=2):
+    return "".join(f"{number}-{row + 1},a\n" for row in range(rows))
+
+
+def assert_ids_stay_with_rows(found, count):
+    assert found["id"] == [f"{number:g}-{row:g}" for number, row in found.vectors]
+    assert len(found.rows) == count
+
+
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", "<f8", ">f4"])
+@pytest.mark.parametrize("order", "CF")
+def test_any_float_in_any_order(tmp_path, dtype, order):
+    put(tmp_path / "a.npy", np.array(VECTORS, dtype, order=order))
+    put(tmp_path / "a.csv", TABLE)
+    assert read(tmp_path).rows == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", TABLE),
+        ("venues.txt", TABLE.replace(",", "\t")),
+        ("rows.parquet", {"id": IDS, "domain": DOMAINS}),
+        ("ids.jsonl", "\n".join(json.dumps({"id": one, "domain": domain}) for one, domain, _ in CLEAN)),
+    ],
+)
+@pytest.mark.parametrize("given", ["", "embeddings.npy", "*.npy"])
+def test_the_table_beside_an_array_is_found(tmp_path, name, content, given):
+    put(tmp_path / "embeddings.npy", np.array(VECTORS))
+    put(tmp_path / "config.json", '{"dim": 3}')
+    put(tmp_path / name, content)
+    assert read(tmp_path / given).rows == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("ending", "content", "expected"),
+    [
+        (".txt", "the\nid\nnew york, ny\n", ["the", "id", "new york, ny"]),
+        (".vocab.txt", "id\n007\n8\n9\n", ["007", "8", "9"]),
+        ("_ids.csv", "007\n8\n9\n", ["007", "8", "9"]),
+        ("_ids.npy", np.array(IDS), IDS),
+        ("_ids.npy", np.array([1, 2, 2**64 - 1], np.uint64), ["1", "2", str(2**64 - 1)]),
+    ],
+)
+def test_bare_lists_of_ids(tmp_path, ending, content, expected):
+    for name in ("en", "fr"):
+        put(tmp_path / f"{name}.npy", np.array(VECTORS))
+        put(tmp_path / f"{name}{ending}", content)
+    assert read(tmp_path).rows == list(zip(expected * 2, ["en"] * 3 + ["fr"] * 3, VECTORS * 2, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("array", "table"),
+    [("{}.npy", "{}.csv"), ("emb/emb_{}.npy", "meta/meta_{:03}.csv"), ("run{}/vectors.npy", "run{}/ids.csv")],
+)
+def test_each_array_has_its_table(tmp_path, array, table):
+    for number in (10, 2, 1):
+        put(tmp_path / array.format(number), numbered(number))
+        put(tmp_path / table.format(number), "id,domain\n" + ids_of(number))
+    assert_ids_stay_with_rows(read(tmp_path), 6)
+
+
+def test_arrays_share_a_table_in_the_order_of_their_numbers(tmp_path):
+    rows = {1: 3, 2: 1, 3: 0, 10: 2}
+    for number, count in rows.items():
+        put(tmp_path / f"{number}.npy", numbered(number, count).reshape(-1, 2))
+    put(tmp_path / "ids.csv", "id,domain\n" + "".join(map(ids_of, rows, rows.values())))
+    assert_ids_stay_with_rows(read(tmp_path), 6)
+    assert_ids_stay_with_rows(read(tmp_path / "10.npy"), 2)
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ({}, "", "Cannot tell which ids go with"),
+        ({"b.csv": TABLE, "c.csv": TABLE}, "", "Found: b.csv, c.csv"),
+        ({"b.npy": np.array(VECTORS), "ids.csv": TABLE + TABLE[10:]}, "", "Cannot tell which ids go with"),
+        ({"b.npy": np.array(VECTORS), "b.csv": TABLE}, "a.npy", "Cannot tell which ids go with"),
+        ({"a.csv": TABLE + "x,y\nz,y\n"}, "", "a.csv cannot give the ids of a.npy: it has 5 rows for 3 vectors"),
+        ({"a.csv": TABLE.replace("NA,paris", "NA")}, "", "row 3 is unreadable"),
+        ({"a.txt": "name\na\nb\nc\n"}, "", "If its first line is a header, set columns.id"),
+        ({"a.csv": TABLE.replace("id", "name", 1)}, "", "a.csv. Found: name, domain"),
+        ({"a.csv": "id,vector\n"}, "", "hold vectors. Remove one"),
+        ({"ids.npy": np.array(IDS, object)}, "", "Save it with astype(str)"),
+        ({"a.csv": TABLE, "a.npy": np.ones((3, 2, 2))}, "", "in the shape (3, 2, 2)"),
+        ({"a.csv": TABLE, "a.npy": np.array(VECTORS, object)}, "", "Found object"),
+        ({"a.csv": TABLE, "a.npy": "some text"}, "", "is not a NumPy array"),
+    ],
+)
+def test_ids_are_never_paired_on_a_guess(tmp_path, files, given, expected):
+    for name, content in ({"a.npy": np.array(VECTORS)} | files).items():
+        put(tmp_path / name, content)
+    assert expected in refusal(tmp_path / given)

@@ -1,0 +1,53 @@
+"""Opening a file with the reader for its format."""
+
+from collections.abc import Sequence
+
+from ucan_dist.config import Columns
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.input.binary import ParquetTable
+from ucan_dist.store.input.delimited import DelimitedTable, find_header
+from ucan_dist.store.input.files import InputFile
+from ucan_dist.store.input.json_lines import JsonTable
+from ucan_dist.store.input.npy import ArrayTable, IdArray, IdLines
+from ucan_dist.store.input.source import blaming, head
+from ucan_dist.store.input.table import Table
+from ucan_dist.store.input.words import WordsTable
+
+
+def open_table(
+    folder: Folder, file: InputFile, columns: Columns, carried: Sequence[str], dimension: int, groups: range | None
+) -> Table:
+    """`dimension` is 0 while it is not known."""
+    wanted = [columns.id, columns.domain, columns.vector, *carried]
+    if file.table:
+        with blaming(folder, file.table):
+            return ArrayTable(folder, file, _open_ids(folder, file.table, wanted), columns.vector)
+    if file.format == "parquet":
+        return ParquetTable(folder, file, groups)
+    if file.format == "jsonl":
+        return JsonTable(folder, file)
+    if file.format == "npy":
+        return IdArray(folder, file, columns.id)
+    lines = head(folder, file)
+    header = find_header(lines, wanted)
+    # A .txt file may hold a table. It may also hold the word "id" and its vector.
+    if file.format == "csv" or header.known > 1:
+        return DelimitedTable(folder, file, header)
+    return WordsTable(folder, file, list(lines.values()), columns, dimension)
+
+
+def _open_ids(folder: Folder, file: InputFile, wanted: Sequence[str]) -> Table:
+    """The table beside an `.npy` file, which may be a bare list of ids. The first wanted name is the id's."""
+    if file.format == "parquet":
+        return ParquetTable(folder, file)
+    if file.format == "jsonl":
+        return JsonTable(folder, file)
+    if file.format == "npy":
+        return IdArray(folder, file, wanted[0])
+    lines = head(folder, file)
+    header = find_header(lines, wanted)
+    # A vocabulary may hold the word "id", but hardly as its first.
+    named = header.known > 1 or (header.known and header.line == min(lines))
+    if named or (file.format == "csv" and len(header.cells) > 1):
+        return DelimitedTable(folder, file, header)
+    return IdLines(folder, file, wanted[0])

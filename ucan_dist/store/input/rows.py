@@ -1,0 +1,34 @@
+"""What reading gives: checked rows, and the rejects beside them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ucan_dist.store.arrays import plain
+
+REJECTS = pa.schema([("file", pa.string()), ("row", pa.int64()), ("id", pa.string()), ("reason", pa.string())])
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: pa.Table
+    """`id` and `domain` as text, and the carried columns."""
+    vectors: np.ndarray
+    """(rows, d) float32, or (rows, 0) if vectors were not asked for."""
+    origins: np.ndarray
+    """(rows, 2): the position of each row's piece, and the row's number in its file."""
+    rejects: pa.Table
+
+    def column(self, name: str) -> pa.Array:
+        return plain(self.table[name])
+
+    @classmethod
+    def joined(cls, some: Sequence["Rows"]) -> "Rows":
+        return cls(
+            pa.concat_tables(one.table for one in some).combine_chunks(),
+            np.concatenate([one.vectors for one in some]),
+            np.concatenate([one.origins for one in some]),
+            pa.concat_tables(one.rejects for one in some),
+        )
