@@ -1,7 +1,23 @@
 """Remove a nuisance feature, such as city or language, from embeddings, and search across it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ucan_dist.api import fit, load, run
 from ucan_dist.config import Config
 from ucan_dist.errors import InputError, NotPublished, UcanError
 
-__all__ = ["Config", "InputError", "NotPublished", "UcanError", "fit", "load", "run"]
+if TYPE_CHECKING:
+    from ucan_dist.align.maps import Alignment
+    from ucan_dist.release import Hit, Release
+
+__all__ = ["Alignment", "Config", "Hit", "InputError", "NotPublished", "Release", "UcanError", "fit", "load", "run"]
+
+_LAZY = {"Alignment": "align.maps", "Hit": "release", "Release": "release"}
+
+
+def __getattr__(name: str) -> Any:
+    """These bring in torch or FAISS, so they are imported when first asked for."""
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

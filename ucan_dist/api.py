@@ -59,5 +59,7 @@ def run(config: Config | str | Path, *, address: str | None = None, fresh: bool 
 def load(output: str | Path, release: str | None = None) -> Release:
     """Open the current release under `output`, or the one named. Needs no Ray."""
     from ucan_dist.release import Release
+    from ucan_dist.store.folder import check_reachable
 
+    check_reachable(str(output))
     return Release(str(output), release)

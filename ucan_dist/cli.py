@@ -4,15 +4,18 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ucan_dist import api
 from ucan_dist.config import read_config
-from ucan_dist.errors import InputError, explained
+from ucan_dist.errors import InputError, debugging, explained
 from ucan_dist.report.text import printable, render, table
+
+if TYPE_CHECKING:
+    from ucan_dist.store.output import Output
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Interrupted. The same command goes on from what was finished.", file=sys.stderr)
         return 130
     except Exception as error:
-        if os.environ.get("UCAN_DEBUG"):
+        if debugging():
             raise
         known = explained(error)
         print(f"Error: {printable(str(known))}", file=sys.stderr)
@@ -43,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ucan-dist {metadata.version('ucan-dist')}")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
 
-    def verb(name: str, act: Any, summary: str, output: bool = True) -> argparse.ArgumentParser:
+    def verb(
+        name: str, act: Callable[[argparse.Namespace], None], summary: str, output: bool = True
+    ) -> argparse.ArgumentParser:
         one = verbs.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         one.set_defaults(act=act)
         if output:
@@ -74,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     report = verb("report", _report, "show each domain's verdict and figures")
     releases = verb("releases", _releases, "list the releases, switch to one, or remove old ones")
     releases.add_argument("--use", metavar="RELEASE", help="make this release the current one")
-    releases.add_argument("--keep-newest", type=int, metavar="N", help="remove all others, but never the current one")
+    releases.add_argument("--keep-newest", type=int, metavar="N", help="remove older ones, but never the current one")
 
     for one in (search, export):
         one.add_argument("--within", required=True, metavar="DOMAIN", help="the domain to search in")
@@ -103,9 +108,9 @@ def _run(options: argparse.Namespace) -> None:
         print("\n".join(f"{name:<9}{printable(text)}".rstrip() for name, text in dry_run(config).items()))
     else:
         from ucan_dist.pipeline.run import run_pipeline
-        from ucan_dist.store.output import Output
 
-        print(render(Output(config.output).report(run_pipeline(config, options.address, options.fresh))))
+        name = run_pipeline(config, options.address, options.fresh)
+        print(render(_output(config.output).report(name)))
 
 
 def _search(options: argparse.Namespace) -> None:
@@ -128,30 +133,26 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from ucan_dist.store.output import Output
-
-    report = Output(options.output).report(options.release)
+    report = _output(options.output).report(options.release)
     print(report.model_dump_json(indent=1) if options.json else render(report, full=True))
 
 
 def _releases(options: argparse.Namespace) -> None:
-    from ucan_dist.store.output import Output
+    from ucan_dist.store.cleanup import keep_newest
+    from ucan_dist.store.history import Entry, history
 
-    output = Output(options.output)
+    output = _output(options.output)
     if options.use is not None:
         output.use(options.use)
     if options.keep_newest is not None:
-        for name in output.keep_newest(options.keep_newest):
+        for name in keep_newest(output, options.keep_newest):
             print(f"Removed {name}", file=sys.stderr)
-    listed = output.listing()
+    entries = history(output)
     if options.json:
-        print(json.dumps(listed))
+        print(json.dumps([entry._asdict() for entry in entries]))
     else:
-        rows = [
-            ["" if value is None else f"{value:,}" if isinstance(value, int) else value for value in one.values()]
-            for one in listed
-        ]
-        print(table(list(listed[0]), rows, right=("rows", "domains", "failed")))
+        rows = [[name, state, *("" if n is None else f"{n:,}" for n in counts)] for name, state, *counts in entries]
+        print(table(Entry._fields, rows, right=("rows", "domains", "failed")))
 
 
 def _demo(options: argparse.Namespace) -> None:
@@ -161,6 +162,14 @@ def _demo(options: argparse.Namespace) -> None:
     config = read_config(None, options.set, input=write_cities(folder), output=folder / "out", keep="category")
     release = api.run(config, address=options.address)
     print(render(release.report), show_search(release, config.output), sep="\n\n")
+
+
+def _output(uri: str) -> "Output":
+    from ucan_dist.store.folder import check_reachable
+    from ucan_dist.store.output import Output
+
+    check_reachable(uri)
+    return Output(uri)
 
 
 def _filters(assignments: Sequence[str]) -> dict[str, list[str]]:

@@ -1,7 +1,9 @@
 """The errors that users see, each with the exit code it gives."""
 
+import contextlib
 import errno
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 
@@ -38,21 +40,42 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f'Unknown {kind} "{name}". {hint}')
 
 
+def first_line(error: BaseException) -> str:
+    """As a sentence."""
+    line = next((line.strip() for line in str(error).splitlines() if line.strip()), "no details")
+    return line[:400].rstrip(".") + "."
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error without the layers that Ray Core and Ray Train put around it."""
+    inner = [*getattr(error, "worker_failures", {}).values()]
+    inner += [getattr(error, name, None) for name in ("cause", "_base_exc", "controller_failure")]
+    return next((root_cause(one) for one in inner if isinstance(one, BaseException)), error)
+
+
 def explained(error: BaseException) -> UcanError:
-    """One message for any error, without the layers that Ray puts around it."""
-    while True:
-        inner = next(iter(getattr(error, "worker_failures", {}).values()), None)
-        inner = inner or next(
-            filter(None, (getattr(error, name, None) for name in ("cause", "_base_exc", "controller_failure"))), None
-        )
-        if not isinstance(inner, BaseException):
-            break
-        error = inner
+    """One message for any error."""
+    error = root_cause(error)
     if isinstance(error, UcanError):
         return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return UcanError("The disk is full. Free some space and run the same command: finished work is kept.")
-    summary = next((line.strip() for line in str(error).splitlines() if line.strip()), "no details")
-    return UcanError(
-        f"{type(error).__name__}: {summary[:400]} (Run again to go on from finished work. UCAN_DEBUG=1 shows the traceback.)"
-    )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return UcanError(
+            f"The disk is full, or a limit on it has been reached: {error.strerror}. "
+            "Make room and run the same command: finished work is kept."
+        )
+    return UcanError(f"{type(error).__name__}: {first_line(error)} UCAN_DEBUG=1 shows the traceback.")
+
+
+def debugging() -> bool:
+    return bool(os.environ.get("UCAN_DEBUG"))
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """Every error leaves the block as a `UcanError`."""
+    try:
+        yield
+    except Exception as error:
+        if debugging() or (known := explained(error)) is error:
+            raise
+        raise known from error

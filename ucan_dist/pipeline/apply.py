@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 from ucan_dist.errors import InputError, listing
 from ucan_dist.metrics.drift import staleness
 from ucan_dist.pipeline.job import Job
-from ucan_dist.pipeline.scan import Census, Drop, Rejections
+from ucan_dist.pipeline.rejections import Rejections
+from ucan_dist.pipeline.repeats import Drop
+from ucan_dist.pipeline.scan import Census
 from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
 from ucan_dist.store.aligned import row_groups, to_parquet, vector_column
 from ucan_dist.store.arrays import group_rows
@@ -32,22 +34,22 @@ class Applied:
 
 
 def apply(job: Job, census: Census, alignment: StoredAlignment, placed: PlacedAlignment) -> Applied:
+    """A part is redone only if its files have changed, or the map of one of its own domains."""
     config, units = job.config, {}
     for part in job.survey.parts:
         maps, drops = [alignment.maps.get(name) for name in census.domains[part.key]], census.drops.get(part.key, [])
         units[f"part-{fingerprint(part.key, maps, drops, config.dtype)}"] = (part, drops)
     fresh = job.unfinished(units)
-    results = job.finish(
-        functools.partial(_apply, job.survey.reader, placed, config.dtype), units, data=True, device=True
-    )
+    work = functools.partial(_apply, job.survey.reader, placed, config.dtype)
+    results = job.finish(work, units, data=True, device=True)
     rejections = Rejections(results.values())
     rejections.check(config)
     if config.align.reuse:
         _check_drift(results, config.align.reuse)
     rejected = rejections.reasons.total()
-    job.progress.summary = f"{rejections.read - rejected:,} rows aligned" + (
-        f", {rejected:,} rejected" if rejected else ""
-    )
+    job.progress.summary = f"{rejections.read - rejected:,} rows aligned"
+    if rejected:
+        job.progress.summary += f", {rejected:,} rejected"
     if len(fresh) < len(units):
         job.progress.summary += f"; {len(units) - len(fresh):,} of {len(units):,} parts were unchanged"
     return Applied(row_groups(one["files"] for one in results.values()), rejections)
@@ -59,16 +61,16 @@ def _check_drift(results: dict[str, Any], reused: str) -> None:
     for result in results.values():
         for domain, observed in result["observed"].items():
             totals[domain] += observed
-    findings = {f'domain "{domain}"': staleness(*observed) for domain, observed in totals.items()}
-    findings["the input"] = staleness(*sum(totals.values(), np.zeros(4)))
+    findings = [(f'domain "{domain}"', staleness(*observed)) for domain, observed in totals.items()]
+    findings.append(("the input", staleness(*sum(totals.values(), np.zeros(4)))))
     for result in results.values():
         _, _, checked, kept = sum(map(np.array, result["observed"].values()), np.zeros(4))
-        findings[listing(result["inputs"], 3)] = staleness(0, 0, checked, kept, least_kept=0.1)
-    for where, why in findings.items():
+        findings.append((listing(result["inputs"], 3), staleness(0, 0, checked, kept, least_kept=0.1)))
+    for where, why in findings:
         if why:
             raise InputError(
-                f"The vectors seem to come from another embedding model than the one that the alignment in {reused} was fitted "
-                f"on. In {where}, {why}. Nothing was published. Run without align.reuse."
+                f"The vectors seem to come from another embedding model than the one that the alignment in {reused} "
+                f"was fitted on. In {where}, {why}. Nothing was published. Run without align.reuse."
             )
 
 
@@ -90,9 +92,8 @@ def _apply(
             observed[domain] += landmarks[domain].observe(keys, rows.vectors, some)
             done += len(some)
         table = rows.table.take(np.concatenate(list(groups.values())))
-        table = table.add_column(
-            2, pa.field("vector", vector_column(aligned).type, nullable=False), vector_column(aligned)
-        )
+        column = vector_column(aligned)
+        table = table.add_column(2, pa.field("vector", column.type, nullable=False), column)
         data, written = to_parquet(table, {domain: len(some) for domain, some in groups.items()})
         files[unit.write(f"{ALIGNED}/{unit.key}-{number}.parquet", data)] = written
     if rejections.reasons:

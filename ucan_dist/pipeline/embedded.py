@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ucan_dist.errors import debugging
+
 _TOKEN = secrets.token_hex(32)
 """One for the process, since Ray keeps the first token that it reads."""
 
@@ -65,6 +67,7 @@ def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Itera
                 with environment(head):
                     ray.init(
                         "local",
+                        num_cpus=_usable_cpus(ray),
                         include_dashboard=False,
                         runtime_env={"env_vars": workers},
                         _temp_dir=str(scratch),
@@ -76,5 +79,11 @@ def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Itera
                 ray.shutdown()
                 constants.ENABLE_RAY_CLUSTER = was
     finally:
-        if not os.environ.get("UCAN_DEBUG"):
+        if not debugging():
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _usable_cpus(ray: Any) -> int:
+    """Ray heeds a container's limit, but not the CPU affinity that taskset or Slurm has set."""
+    counted = max(1, int(ray._private.utils.get_num_cpus()))
+    return min(counted, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else counted

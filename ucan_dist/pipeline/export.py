@@ -1,5 +1,6 @@
 """The batch export: the top k in one domain for every row of another, as Parquet."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ucan_dist.config import Resources
-from ucan_dist.errors import InputError, unknown
+from ucan_dist.errors import InputError, explaining, unknown
 from ucan_dist.index.plan import cut_runs
 from ucan_dist.pipeline.cluster import Cluster
 from ucan_dist.pipeline.progress import Progress
+from ucan_dist.pipeline.spread import as_dataset
 from ucan_dist.release import Release
 from ucan_dist.store.aligned import AlignedReader, row_groups
-from ucan_dist.store.folder import Folder
+from ucan_dist.store.folder import Folder, check_reachable
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.manifest import RECEIPTS, Run
 
@@ -34,11 +36,12 @@ def export(
         raise unknown("domain", source, release.domains)
     receipts = json.loads(release.manifest.read(release.folder, RECEIPTS))
     groups = row_groups(one["result"]["files"] for key, one in receipts.items() if key.startswith("part-"))[source]
-    name = fingerprint(release.name, source, within, k, repr(where))[:8]
+    name = fingerprint(release.name, source, within, k, repr(sorted(where.items())))[:8]
     files = {
         f"top-{name}-{number:05d}.parquet": runs
         for number, runs in enumerate(cut_runs(groups, min(TASK_QUERIES, TASK_HITS // k)))
     }
+    check_reachable(to)
     folder, progress = Folder.at(to), Progress()
     there = {file for file in folder.files() if not file.startswith(".")}
     if there - {*files, DONE}:
@@ -46,13 +49,15 @@ def export(
             f"{folder.uri()} holds other files, which would be mixed up with this export. Give an empty folder."
         )
     todo = [item for item in files.items() if item[0] not in there]
-    with Cluster(address, Resources()) as cluster, progress.stage("export"):
+    with explaining(), Cluster(address, Resources()) as cluster, progress.stage("export"):
         work = functools.partial(_export, release.output, release.name, source, within, k, where, folder)
-        for count, _ in enumerate(cluster.dataset(work, todo, device=True) if todo else (), 1):
-            progress.count(count, len(todo))
+        if todo:
+            with contextlib.closing(as_dataset(cluster, work, todo, device=True)) as done:
+                for count, _ in enumerate(done, 1):
+                    progress.count(count, len(todo))
         if missing := files.keys() - folder.files().keys():
             raise InputError(
-                f"{len(missing)} files did not arrive in {folder.uri()}. On a cluster, it must be in storage that all nodes share."
+                f"{len(missing):,} files did not arrive in {folder.uri()}. It must be in storage that all nodes share."
             )
         folder.write(DONE, b"")
         rows = sum(run.rows for run in groups)

@@ -35,10 +35,8 @@ def fit_alignment(job: Job, census: Census, target: str | None, reused: StoredAl
         progress.summary = f"{sum(samples.sizes.values()):,} rows to fit and score on"
     if reused and set(samples.sizes) <= {reused.target}:
         return reused
-    column = f'column "{config.columns.domain}"'
-    target, *sources = order_domains(
-        {name: rows[name] for name in samples.sizes}, reused.target if reused else target, column
-    )
+    usable = {name: rows[name] for name in samples.sizes}
+    target, *sources = order_domains(usable, target, f'column "{config.columns.domain}"')
 
     old = Alignment.from_files(reused.files[DESCRIPTION], reused.files[WEIGHTS]) if reused else None
     landmarks = load_landmarks(reused.files[LANDMARKS], list(reused.maps)) if reused else {}
@@ -58,13 +56,8 @@ def fit_alignment(job: Job, census: Census, target: str | None, reused: StoredAl
         alignment = replace(old, maps={**alignment.maps, **old.maps}, domains={**alignment.domains, **old.domains})
     description, weights = alignment.to_files()
     landmarks = trained.landmarks | landmarks
-    return StoredAlignment(
-        {
-            DESCRIPTION: description,
-            WEIGHTS: weights,
-            LANDMARKS: save_landmarks([landmarks[name] for name in alignment.maps]),
-        }
-    )
+    marks = save_landmarks([landmarks[name] for name in alignment.maps])
+    return StoredAlignment({DESCRIPTION: description, WEIGHTS: weights, LANDMARKS: marks})
 
 
 def _check_extension(reused: StoredAlignment, new: Sequence[str], method: str, rows: Mapping[str, int]) -> None:
@@ -77,7 +70,8 @@ def _check_extension(reused: StoredAlignment, new: Sequence[str], method: str, r
         why = f'its target "{reused.target}" is no longer in the input'
     if why:
         raise InputError(
-            f"The reused alignment has no map for {listing(new)}, and cannot be given one: {why}. Run without align.reuse."
+            f"The reused alignment has no map for {listing(new)}, and cannot be given one: {why}. "
+            "Run without align.reuse."
         )
 
 

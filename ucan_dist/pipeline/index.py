@@ -25,27 +25,15 @@ def build_shards(
     before: Manifest | None,
 ) -> dict[str, list[Shard]]:
     """Shards of the release `before` are kept while most of their rows remain, with the others marked as gone."""
-    settings, workspace = job.config.index, job.workspace
+    settings = job.config.index
     recipe = fingerprint(settings.model_dump(), ranking == "csls" and alignment.fingerprint)
-    plans: dict[str, dict[str, Planned]] = {}
-    for domain, some in groups.items():
-        names = [shard.name for shard in before.shards.get(domain, [])] if before else []
-        offered = {name: workspace.offers[name][1].result for name in names if name in workspace.offers}
-        earlier = {name: [Run(*run) for run in one["runs"]] for name, one in offered.items() if one["recipe"] == recipe}
-        planned = plan_shards(some, settings.shard_rows, earlier)
-        workspace.adopt(one.earlier for one in planned if one.earlier)
-        if any(
-            one.earlier and one.earlier not in workspace.receipts for one in planned
-        ):  # that release has just been removed
-            planned = plan_shards(
-                some, settings.shard_rows, {name: runs for name, runs in earlier.items() if name in workspace.receipts}
-            )
-        plans[domain] = {one.earlier or f"shard-{fingerprint(one.runs, recipe)}": one for one in planned}
-
-    units = {key: (domain, one.runs) for domain, some in plans.items() for key, one in some.items()}
-    units = dict(
-        sorted(units.items(), key=lambda unit: -sum(run.rows for run in unit[1][1]))
-    )  # no large one is left to the end
+    plans = {
+        domain: _plan(job, some, before.shards.get(domain, []) if before else [], recipe)
+        for domain, some in groups.items()
+    }
+    everything = [(key, domain, one) for domain, some in plans.items() for key, one in some.items()]
+    everything.sort(key=lambda entry: -entry[2].rows)  # so that no large shard is left to the end
+    units = {key: (domain, one.runs) for key, domain, one in everything}
     fresh = len(job.unfinished(units))
     built = job.finish(functools.partial(_build, placed, settings, ranking == "csls", recipe), units, device=True)
     shards = {
@@ -56,6 +44,17 @@ def build_shards(
     kept = f"; {len(units) - fresh:,} were kept" if fresh < len(units) else ""
     job.progress.summary = f"{len(units):,} shards, recall@10 at least {worst:.3f}{kept}"
     return shards
+
+
+def _plan(job: Job, groups: Sequence[Run], before: Sequence[Shard], recipe: str) -> dict[str, Planned]:
+    """One domain's shards, by name."""
+    workspace, most = job.workspace, job.config.index.shard_rows
+    offered = {one.name: workspace.offers[one.name][1].result for one in before if one.name in workspace.offers}
+    earlier = {name: [Run(*run) for run in one["runs"]] for name, one in offered.items() if one["recipe"] == recipe}
+    workspace.adopt(one.earlier for one in plan_shards(groups, most, earlier) if one.earlier)
+    # Only what has really been taken over counts, since the release before may be removed at any time.
+    planned = plan_shards(groups, most, {name: runs for name, runs in earlier.items() if name in workspace.receipts})
+    return {one.earlier or f"shard-{fingerprint(one.runs, recipe)}": one for one in planned}
 
 
 def _build(

@@ -1,5 +1,6 @@
 """What every stage of one run works with."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from ucan_dist.config import Config
 from ucan_dist.pipeline.cluster import Cluster
 from ucan_dist.pipeline.progress import Progress
+from ucan_dist.pipeline.spread import as_dataset, as_tasks
 from ucan_dist.store.folder import Folder
 from ucan_dist.store.input.survey import Survey
 from ucan_dist.store.workspace import Receipt, Unit, Workspace
@@ -34,13 +36,12 @@ class Job:
 
         `data` runs them through Ray Data, and `device` gives them a share of a GPU if there is one.
         """
-        todo = self.unfinished(units)
-        if todo:
-            spread = self.cluster.dataset if data else self.cluster.tasks
-            done = spread(functools.partial(run_unit, work, self.folder), list(todo.items()), device)
-            for count, (place, receipt) in enumerate(done, 1):
-                self.workspace.receipts[list(todo)[place]] = receipt
-                self.progress.count(count, len(todo))
+        if todo := list(self.unfinished(units).items()):
+            spread, run = as_dataset if data else as_tasks, functools.partial(run_unit, work, self.folder)
+            with contextlib.closing(spread(self.cluster, run, todo, device)) as done:
+                for count, (place, receipt) in enumerate(done, 1):
+                    self.workspace.receipts[todo[place][0]] = receipt
+                    self.progress.count(count, len(todo))
         return self.results(units)
 
     def unfinished(self, units: Mapping[str, T]) -> dict[str, T]:

@@ -1,34 +1,96 @@
 """Fittings for Ray Tune and Ray Train. Importing this imports Ray, so it waits until Ray has been set up."""
 
+import contextlib
+import io
+import signal
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.fs
 import ray.tune
 
-from ucan_dist.pipeline.progress import Progress
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.spread import WATCH_SECONDS
 from ucan_dist.store.folder import Folder
+from ucan_dist.store.patience import patient
 from ucan_dist.store.workspace import WORK
 
 
 def storage_options(folder: Folder) -> dict[str, Any]:
     """Inside the release's work folder, through the same client and credentials as everything else."""
-    filesystem = pyarrow.fs.LocalFileSystem() if folder.is_local else pyarrow.fs.PyFileSystem(_Handler(folder.fs))
+    filesystem = pyarrow.fs.LocalFileSystem() if folder.is_local else pyarrow.fs.PyFileSystem(_Store(folder.fs))
     return {"storage_path": folder.path(f"{WORK}/ray"), "storage_filesystem": filesystem}
 
 
-class Counting(ray.tune.Callback):
-    def __init__(self, progress: Progress | None = None) -> None:
-        self.progress = progress
+@contextlib.contextmanager
+def signals_restored() -> Iterator[None]:
+    """Train and Tune both leave their own signal handlers behind."""
+    main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR1) if main}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+class Watch(ray.tune.Callback):
+    """Counts finished trials, and ends a search whose trials wait for what the cluster has lost."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._checked = job, time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tune saves its callbacks, and a stream cannot be saved."""
-        return {"progress": None}
+        """Tune saves its callbacks, for a way of resuming that is not used here."""
+        return {}
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if time.monotonic() > self._checked + WATCH_SECONDS:
+            self._checked = time.monotonic()
+            self._job.cluster.capacity.check()
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        if self.progress:
-            self.progress.count(sum(one.is_finished() or one is trial for one in trials), len(trials))
+        self._job.progress.count(sum(one.is_finished() or one is trial for one in trials), len(trials))
 
 
-class _Handler(pyarrow.fs.FSSpecHandler):
+class _Store(pyarrow.fs.FSSpecHandler):
+    """An object store with the patience of a `Folder`. Files are small here, and travel whole."""
+
+    get_file_info = patient(pyarrow.fs.FSSpecHandler.get_file_info)
+    delete_dir = patient(pyarrow.fs.FSSpecHandler.delete_dir)
+    delete_file = patient(pyarrow.fs.FSSpecHandler.delete_file)
+
     def create_dir(self, path: str, recursive: bool) -> None:
         """An object store has no folders, and s3fs would try to create the bucket."""
+
+    @patient
+    def get_file_info_selector(self, selector: Any) -> list[Any]:
+        """pyarrow's own would take a store's error for the answer that there is no such folder."""
+        found = self.fs.find(selector.base_dir, None if selector.recursive else 1, withdirs=True, detail=True)
+        if not found and not selector.allow_not_found:
+            raise FileNotFoundError(selector.base_dir)
+        base = selector.base_dir.strip("/")
+        return [self._create_file_info(path, info) for path, info in found.items() if path.strip("/") != base]
+
+    def open_input_file(self, path: str) -> Any:
+        return pa.BufferReader(patient(self.fs.cat_file)(path))
+
+    open_input_stream = open_input_file
+
+    def open_output_stream(self, path: str, metadata: Any) -> Any:
+        return pa.PythonFile(_Upload(self.fs, path), mode="w")
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, fs: Any, path: str) -> None:
+        super().__init__()
+        self._fs, self._path = fs, path
+
+    def close(self) -> None:
+        if not self.closed:
+            data = self.getvalue()
+            super().close()
+            patient(self._fs.pipe_file)(self._path, data)

@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from ucan_dist.config import Config
 from ucan_dist.pipeline.job import Job
-from ucan_dist.pipeline.scan import Census, Drop, Rejections, sampling_terms
+from ucan_dist.pipeline.rejections import Rejections
+from ucan_dist.pipeline.repeats import Drop
+from ucan_dist.pipeline.scan import Census, sampling_terms
 from ucan_dist.store.aligned import vector_column, vector_matrix
 from ucan_dist.store.arrays import group_rows, plain
 from ucan_dist.store.folder import Folder
@@ -60,9 +62,8 @@ def draw_samples(job: Job, census: Census, domains: Sequence[str]) -> Samples:
         tallies = {name: census.tallies[name] for name in sorted(set(domains).intersection(census.domains[part.key]))}
         item = (part, census.drops.get(part.key, []), tallies)
         if tallies:
-            units[
-                f"sample-{fingerprint(part.key, item[1:], config.keep, config.align.sample_rows, config.align.seed)}"
-            ] = item
+            key = fingerprint(part.key, item[1:], config.keep, config.align.sample_rows, config.align.seed)
+            units[f"sample-{key}"] = item
     drawn = job.finish(functools.partial(_draw, job.survey.reader, config), units, data=True)
     if len(domains) == len(census.tallies):
         Rejections(drawn.values()).check(config)
@@ -71,20 +72,15 @@ def draw_samples(job: Job, census: Census, domains: Sequence[str]) -> Samples:
         for name, start, stop, rows in result["spans"]:
             spans[name].append((f"{WORK}/{key}.arrows", start, stop))
             sizes[name] += rows
-    return Samples(
-        job.folder,
-        config.keep,
-        dict(spans),
-        {name: fingerprint(name, some) for name, some in spans.items()},
-        dict(sizes),
-    )
+    keys = {name: fingerprint(name, some) for name, some in spans.items()}
+    return Samples(job.folder, config.keep, dict(spans), keys, dict(sizes))
 
 
 def _draw(
     reader: Reader, config: Config, unit: Unit, item: tuple[Part, list[Drop], Mapping[str, Tally]]
 ) -> dict[str, Any]:
     """Writes one Arrow stream after another, each of one domain, so that a domain can be read by byte range."""
-    part, drops, tallies = item
+    (part, drops, tallies), most, seed = item, config.align.sample_rows, config.align.seed
     sink, spans, rejections = pa.BufferOutputStream(), [], Rejections()
     for rows in reader.read(part.pieces, dropped=drops):
         rejections.add(rows)
@@ -93,16 +89,7 @@ def _draw(
         for name, some in group_rows(rows.column("domain")).items():
             if name not in tallies:
                 continue
-            some = some[
-                is_sampled(
-                    keys[some],
-                    labelled[some],
-                    priority[some],
-                    tallies[name],
-                    config.align.sample_rows,
-                    config.align.seed,
-                )
-            ]
+            some = some[is_sampled(keys[some], labelled[some], priority[some], tallies[name], most, seed)]
             if not len(some):
                 continue
             columns = {"key": keys[some], "vector": vector_column(np.take(rows.vectors, some, 0))}

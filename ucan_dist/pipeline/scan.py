@@ -1,29 +1,24 @@
 """The scan: counting each domain, and finding ids that occur twice. It reads every column but the vectors."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ucan_dist.config import Config
-from ucan_dist.errors import InputError
 from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.rejections import Rejections
+from ucan_dist.pipeline.repeats import Drop, resolve_repeats
 from ucan_dist.store import keys
 from ucan_dist.store.arrays import group_rows
 from ucan_dist.store.domains import check_domain_count
-from ucan_dist.store.hashing import fingerprint, hash_vectors
+from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.input.reader import Reader, Rows
 from ucan_dist.store.input.survey import Part
 from ucan_dist.store.sampling import Tally, has_label, priorities, tally
 from ucan_dist.store.workspace import Unit
-
-REPEATED = "id repeated in its domain"
-CONFLICTING = "id repeated in its domain with different vectors"
-Drop = tuple[int, int, str]
-"""A row to reject: the position of its piece in its part, its number, and the reason."""
 
 
 @dataclass(frozen=True)
@@ -38,36 +33,6 @@ class Census:
     @property
     def rows(self) -> dict[str, int]:
         return {name: int(one[0] + one[1]) for name, one in self.tallies.items()}
-
-
-class Rejections:
-    """Counts rows that are set aside, with one example for each reason."""
-
-    def __init__(self, results: Iterable[Mapping[str, Any]] = ()) -> None:
-        """`results` are the `as_result` of others."""
-        self.read, self.reasons, self.examples = 0, Counter[str](), dict[str, str]()
-        for result in results:
-            self.read += result["read"]
-            self.reasons.update(result["reasons"])
-            self.examples = result["examples"] | self.examples
-
-    def add(self, rows: Rows) -> None:
-        self.read += len(rows.table) + len(rows.rejects)
-        for reason, some in group_rows(rows.rejects["reason"].combine_chunks()).items():
-            self.reasons[reason] += len(some)
-            self.examples.setdefault(reason, f"row {rows.rejects['row'][some[0]]} of {rows.rejects['file'][some[0]]}")
-
-    def as_result(self) -> dict[str, Any]:
-        return {"read": self.read, "reasons": dict(self.reasons), "examples": self.examples}
-
-    def check(self, config: Config) -> None:
-        total = self.reasons.total()
-        if total > config.limits.rejected * self.read:
-            reason, count = self.reasons.most_common(1)[0]
-            raise InputError(
-                f"{total:,} of {self.read:,} rows cannot be used, which is over the limit of {100 * config.limits.rejected:g}%. The commonest "
-                f"cause, in {count:,}: {reason}, as in {self.examples[reason]}. Mend the input, or raise limits.rejected."
-            )
 
 
 def scan(job: Job) -> Census:
@@ -85,7 +50,7 @@ def scan(job: Job) -> Census:
         slices[f"lookup-{fingerprint(spans)}"] = spans
     merged = job.finish(_merge, slices)
     repeated = {f"lookup/{key}-0.u64": count for key, count in merged.items() if count}
-    drops = _resolve(job, units, repeated, rejections) if repeated else {}
+    drops = resolve_repeats(job, units, repeated, rejections) if repeated else {}
     domains = {part.key: list(counted[key]["tallies"]) for key, part in units.items()}
     job.progress.summary = f"{rejections.read:,} rows of {reader.dimension} dimensions in {len(tallies):,} domains"
     return Census(tallies, domains, drops, [f"lookup/{key}.u64" for key in slices])
@@ -131,41 +96,3 @@ def _merge(unit: Unit, spans: Sequence[tuple[str, int, int]]) -> int:
     if len(again):
         unit.write(f"lookup/{unit.key}-0.u64", np.unique(ordered[again]))
     return len(again)
-
-
-def _resolve(
-    job: Job, parts: Mapping[str, Part], repeated: Mapping[str, int], rejections: Rejections
-) -> dict[str, list[Drop]]:
-    """Of equal rows the first is kept. If the vectors differ, nothing says which is right, and all are set aside."""
-    suspects = np.frombuffer(b"".join(map(job.folder.read, repeated)), "<u8")
-    too_many = sum(repeated.values()) > job.config.limits.rejected * rejections.read
-    suspects = suspects[:100] if too_many else suspects  # enough for an example
-    units = {f"repeats-{fingerprint(key, list(repeated), too_many)}": (key, part) for key, part in parts.items()}
-    found = job.finish(functools.partial(_find_suspects, job.survey.reader, suspects), units)
-    copies = defaultdict(list)
-    for key, (_, part) in units.items():
-        for domain, name, digest, piece, number in found[key]:
-            copies[domain, name].append((digest, part, piece, number))
-    drops = defaultdict(list)
-    for (_, name), rows in copies.items():
-        reason, surplus = (REPEATED, rows[1:]) if len({row[0] for row in rows}) == 1 else (CONFLICTING, rows)
-        for _, part, piece, number in surplus:
-            drops[part.key].append((piece, number, reason))
-            rejections.examples.setdefault(REPEATED, f'row {number} of {part.pieces[piece].file.name} ("{name}")')
-    if too_many:
-        rejections.reasons[REPEATED] = sum(repeated.values())
-        rejections.examples.setdefault(REPEATED, "rows whose vectors cannot be used")
-        rejections.check(job.config)
-    return drops
-
-
-def _find_suspects(reader: Reader, suspects: np.ndarray, unit: Unit, entry: tuple[str, Part]) -> list[tuple]:
-    key, part = entry
-    if not len(keys.find_sorted(np.frombuffer(unit.folder.read(f"keys/{key}.u64"), "<u8"), suspects)[0]):
-        return []
-    found: list[tuple] = []
-    for rows in reader.read(part.pieces):
-        some, _ = keys.find_sorted(suspects, keys.row_keys(rows.column("id"), rows.column("domain")))
-        names = (rows.column(name).take(some).to_pylist() for name in ("domain", "id"))
-        found += zip(*names, hash_vectors(rows.vectors[some]).tolist(), *rows.origins[some].T.tolist(), strict=True)
-    return found

@@ -12,6 +12,7 @@ from ucan_dist.device import best_device
 from ucan_dist.pipeline.crew import Crew, hand_over, take_over
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.sample import Samples
+from ucan_dist.pipeline.spread import as_tasks
 from ucan_dist.store.hashing import checksum, fingerprint
 from ucan_dist.store.workspace import Unit
 
@@ -35,8 +36,10 @@ def choose_starts(
     job: Job, samples: Samples, target: str, sources: Sequence[str], landing: DomainMap | None
 ) -> list[Started]:
     """The stacks to train. `sources` come largest first, and `landing` is the target's map if it already has one."""
-    align, cluster = job.config.align, job.cluster
-    ((_, memory),) = cluster.tasks(_memory, [None], device=True) if cluster.gpus else [(0, working_memory(None))]
+    align, capacity = job.config.align, job.cluster.capacity
+    memory = working_memory(None)
+    if capacity.uses_gpus:
+        ((_, memory),) = as_tasks(job.cluster, _memory, [None], device=True)
     fitting = stack_size(job.survey.reader.dimension, max(samples.sizes[name] for name in sources), memory)
 
     def crews(names: Sequence[str], workers: int) -> list[Crew]:
@@ -49,15 +52,14 @@ def choose_starts(
     landed = landing and checksum(landing.bias.numpy())
     scouts = scout_count(len(sources), align)
     for names in (sources[:scouts], sources[scouts:]):
-        units = {f"start-{fingerprint(crew.key, search, landed)}": crew for crew in crews(names, cluster.slots)}
+        units = {f"start-{fingerprint(crew.key, search, landed)}": crew for crew in crews(names, capacity.slots)}
         for key, result in job.finish(functools.partial(_open, search, landing), units, device=True).items():
             homes |= dict.fromkeys(result, key)
             chosen |= result
         search = not all(in_vain for _, in_vain in chosen.values())
     counts = Counter(name for name, _ in chosen.values())
     job.progress.summary = f"into {target}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
-    workers = job.config.resources.train_workers or cluster.workers
-    return [Started(crew, sorted({homes[name] for name in crew.sources})) for crew in crews(sources, workers)]
+    return [Started(crew, sorted({homes[name] for name in crew.sources})) for crew in crews(sources, capacity.workers)]
 
 
 def _memory(_: None) -> int:

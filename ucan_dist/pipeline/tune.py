@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from ucan_dist.align.search import Search
 from ucan_dist.align.settings import START_ALONE, Setting, searched_settings
 from ucan_dist.align.stack import Trial
 from ucan_dist.errors import explained
-from ucan_dist.pipeline.cluster import RETRIES, guarded
+from ucan_dist.pipeline.cluster import RETRIES
 from ucan_dist.pipeline.crew import hand_over, take_over
 from ucan_dist.pipeline.job import Job, run_unit
+from ucan_dist.pipeline.outcome import guarded
 from ucan_dist.pipeline.start import Started
 from ucan_dist.store.folder import Folder
 from ucan_dist.store.hashing import fingerprint
@@ -61,34 +63,38 @@ def tune(job: Job, stacks: Sequence[Started]) -> dict[str, Entry]:
     best = {name: search.winner(name) for name in search.alive}
     winners = {name: Entry(START_ALONE) if trial is None else entries[trial, name] for name, trial in best.items()}
     alphas = Counter(entry.setting.alpha for entry in winners.values()).most_common(5)
-    job.progress.summary = f"{trials} trials; " + ", ".join(f"alpha {alpha:g} for {count}" for alpha, count in alphas)
+    searched = f"{trials:,} trials" if trials else "nothing to search"
+    job.progress.summary = f"{searched}; " + ", ".join(
+        f"alpha {alpha:g} for {count}" if math.isfinite(alpha) else f"the start alone for {count}"
+        for alpha, count in alphas
+    )
     return winners
 
 
 def _run_trials(job: Job, heats: Mapping[str, _Heat]) -> None:
     if not heats:
         return
-    shared, folder = job.cluster.ray.put(heats), job.folder
+    shared, folder, capacity = job.cluster.ray.put(heats), job.folder, job.cluster.capacity
     import ray.tune
 
-    from ucan_dist.pipeline.ray_air import Counting, storage_options
+    from ucan_dist.pipeline.ray_air import Watch, signals_restored, storage_options
 
     def trial(config: dict[str, str]) -> dict[str, Any]:
         return {"outcome": guarded(run_unit, _try_out, folder, (config["heat"], ray.get(shared)[config["heat"]]))}
 
     tuner = ray.tune.Tuner(
-        ray.tune.with_resources(trial, {"CPU": 1, "GPU": min(job.cluster.gpus, 1)}),
+        ray.tune.with_resources(trial, {"CPU": 1, "GPU": int(capacity.uses_gpus)}),
         param_space={"heat": ray.tune.grid_search(list(heats))},
-        tune_config=ray.tune.TuneConfig(reuse_actors=True, max_concurrent_trials=job.cluster.gpus or None),
+        tune_config=ray.tune.TuneConfig(reuse_actors=True, max_concurrent_trials=capacity.gpus or None),
         run_config=ray.tune.RunConfig(
             name=f"tune-{fingerprint(list(heats))}",
             verbose=0,
             failure_config=ray.tune.FailureConfig(max_failures=RETRIES),
-            callbacks=[Counting(job.progress)],
+            callbacks=[Watch(job)],
             **storage_options(folder),
         ),
     )
-    with contextlib.redirect_stdout(io.StringIO()):  # Tune prints a banner whatever its verbosity
+    with signals_restored(), contextlib.redirect_stdout(io.StringIO()):  # Tune always prints a banner
         results = tuner.fit()
     if results.errors:
         raise explained(results.errors[0])

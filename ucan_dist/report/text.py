@@ -8,6 +8,10 @@ from ucan_dist.records import DomainReport, Figures, Report
 
 MOST_DOMAINS = 40
 _URGENCY = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
+_LEGEND = (
+    "Raw > aligned, on held-out rows. Domain AUC: 0.50 means that the domain is hidden. Transfer: AUC of the\n"
+    "target's label classifier. Precision: the share of the 10 nearest target rows with the query's label."
+)
 
 
 def printable(text: str) -> str:
@@ -36,22 +40,27 @@ def render(report: Report, full: bool = False) -> str:
     ordered = sorted(report.domains.items(), key=lambda item: (_URGENCY[item[1].verdict], -item[1].rows))
     shown = ordered if full else ordered[:MOST_DOMAINS]
     sources = [(name, one) for name, one in shown if one.verdict != "target"]
-    verdicts = Counter(one.verdict for _, one in ordered if one.verdict != "target")
+    hidden = len(ordered) - len(shown)
     sections = [
-        f"Release {report.release}: {report.rows.indexed:,} rows in {len(ordered):,} domains, mapped into {printable(report.target)}. "
-        + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()).capitalize()
-        + ".",
+        _headline(report),
         *(f"Held back when it was built. {printable(reason)}" for reason in report.held_back),
-        _domains(shown)
-        + (f"\nand {len(ordered) - len(shown):,} more, which `ucan report` shows" if len(shown) < len(ordered) else ""),
-        "Raw > aligned, on held-out rows. Domain AUC: 0.50 means that the domain is hidden. Transfer: AUC of the target's\n"
-        "label classifier. Precision: the share of the 10 nearest target rows with the query's label.",
+        _domains(shown) + (f"\nand {hidden:,} more, which `ucan report` shows" if hidden else ""),
+        _LEGEND,
         _reasons([(name, one) for name, one in sources if one.verdict != "verified"]),
         _baselines(sources),
         _papers(sources) if full else "",
         _footer(report),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _headline(report: Report) -> str:
+    verdicts = Counter(one.verdict for one in report.domains.values() if one.verdict != "target")
+    tally = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in _URGENCY if verdict in verdicts)
+    return (
+        f"Release {report.release}: {report.rows.indexed:,} rows in {len(report.domains):,} domains, "
+        f"mapped into {printable(report.target)}." + (tally and f" {tally}.")
+    )
 
 
 def _number(value: float | None) -> str:
@@ -65,17 +74,11 @@ def _changes(one: DomainReport, *figures: str) -> list[str]:
 
 def _domains(domains: Sequence[tuple[str, DomainReport]]) -> str:
     header = ["domain", "rows", "verdict", "start", "alpha", "linear AUC", "non-linear AUC", "transfer", "precision"]
-    rows = [
-        [
-            name,
-            f"{one.rows:,}",
-            one.verdict,
-            one.start,
-            f"{one.alpha:g}" if one.alpha is not None else "-" * bool(one.start),
-        ]
-        + _changes(one, "linear_auc", "nonlinear_auc", "transfer", "precision")
-        for name, one in domains
-    ]
+    rows = []
+    for name, one in domains:
+        alpha = f"{one.alpha:g}" if one.alpha is not None else "-" * bool(one.start)
+        changes = _changes(one, "linear_auc", "nonlinear_auc", "transfer", "precision")
+        rows.append([name, f"{one.rows:,}", one.verdict, one.start, alpha, *changes])
     return table(header, rows, right=("rows", "alpha"))
 
 
@@ -138,6 +141,7 @@ def _footer(report: Report) -> str:
     if report.rejected:
         reasons = "; ".join(f"{reason}: {count:,}" for reason, count in report.rejected.items())
         lines.append(
-            f"Rejected {report.rows.rejected:,} of {report.rows.read:,} rows ({reasons}). They are listed in rejects/, beside aligned/."
+            f"Rejected {report.rows.rejected:,} of {report.rows.read:,} rows ({reasons}). "
+            "They are listed in rejects/, beside aligned/."
         )
     return "\n".join(map(printable, [*lines, f"Aligned vectors: {report.aligned}"]))

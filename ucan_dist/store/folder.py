@@ -1,58 +1,50 @@
 """A folder on a local disk or in any fsspec store, with whole-file writes that readers never see half of."""
 
 import contextlib
-import errno
-import functools
 import os
+import re
 import shutil
-import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from ucan_dist.errors import InputError
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from ucan_dist.errors import InputError, UcanError, first_line
+from ucan_dist.store.patience import is_kind, is_unanswered, patient
 
 THREADS = 16
-PAUSES = (0.5, 1, 2, 4, 8, 15, 30)
-_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG}
+STAGED = re.compile(r"\.[0-9a-f]{32}\.partial")
+"""The name of a local file while it is being written."""
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 traffic: Counter[str] = Counter()
 """Bytes that this process has "read" and "written"."""
 
 
-def patient(action: Callable[P, T]) -> Callable[P, T]:
-    """Tries again for about a minute when a store fails in a way that may pass."""
-
-    @functools.wraps(action)
-    def attempt(*args: P.args, **kwargs: P.kwargs) -> T:
-        for pause in PAUSES:
-            try:
-                return action(*args, **kwargs)
-            except Exception as error:
-                if not _may_pass(error):
-                    raise
-            time.sleep(pause)
-        return action(*args, **kwargs)
-
-    return attempt
+def check_reachable(uri: str) -> None:
+    """A store that has never answered is more likely misnamed than down, so it is not waited for."""
+    folder = Folder.at(uri)
+    try:
+        folder.fs.exists(folder.path("releases"))
+    except Exception as error:  # any answer will do, even a refusal
+        if is_kind(error, {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}):
+            raise InputError(f"Cannot open {uri}: {first_line(error)} Set up credentials for it.") from None
+        if is_unanswered(error):
+            raise UcanError(f"Cannot reach {uri}: {first_line(error)} Check the endpoint and the network.") from None
 
 
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        final = FileNotFoundError | FileExistsError | PermissionError | IsADirectoryError | NotADirectoryError
-        return error.errno is not None and error.errno not in _LASTING and not isinstance(error, final)
-    return any(kind.__name__ in ("HTTPClientError", "ConnectionError") for kind in type(error).__mro__)
+def _storage_options(protocol: str, uri: str) -> dict[str, Any]:
+    options = fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(uri)
+    if _EXTRAS.get(protocol) == "s3":  # botocore's own five tries would take up to 15 seconds of each of ours
+        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"retries": {"total_max_attempts": 3}} | own
+    return {**options, "use_listings_cache": False}  # another run may write at any time
 
 
 class Folder:
@@ -66,10 +58,7 @@ class Folder:
     def at(cls, uri: str) -> "Folder":
         protocol = fsspec.core.split_protocol(uri)[0] or "file"
         try:
-            # Another run may write at any time, so listings are never cached.
-            fs = fsspec.filesystem(
-                protocol, **fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(uri), use_listings_cache=False
-            )
+            fs = fsspec.filesystem(protocol, **_storage_options(protocol, uri))
         except ImportError as error:
             advice = f"Install ucan-dist with its {_EXTRAS[protocol]} extra." if protocol in _EXTRAS else error
             raise InputError(f"Cannot open {uri}. {advice}") from None
@@ -85,6 +74,10 @@ class Folder:
 
     def uri(self, name: str = "") -> str:
         return self.path(name) if self.is_local else self.fs.unstrip_protocol(self.path(name))
+
+    @patient
+    def has(self, name: str) -> bool:
+        return bool(self.fs.exists(self.path(name)))
 
     @patient
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
@@ -168,19 +161,28 @@ class Folder:
 
     @patient
     def remove(self, names: Iterable[str]) -> None:
-        """These files, and on a disk the folders that this leaves empty, this one included."""
         paths = [self.path(name) for name in names]
         if self.is_local:
             for path in paths:
                 Path(path).unlink(missing_ok=True)
-            for folder, _, _ in os.walk(self.root, topdown=False):
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)
         elif paths:
             self.fs.rm(paths)
 
+    def remove_if_empty(self, folders: Iterable[str]) -> None:
+        """Only a disk has empty folders."""
+        for name in folders if self.is_local else ():
+            with contextlib.suppress(OSError):
+                os.rmdir(self.path(name))
+
+    def clear(self) -> None:
+        """Removes the folder and all that is in it."""
+        if self.is_local:
+            shutil.rmtree(self.root, ignore_errors=True)  # another run may be at it too
+        else:
+            self.remove(self.files())
+
     @contextlib.contextmanager
-    def _staged(self, path: Path) -> Any:
+    def _staged(self, path: Path) -> Iterator[Path]:
         """A hidden path beside `path`, which is renamed to it if all goes well and removed if not."""
         path.parent.mkdir(parents=True, exist_ok=True)
         staged = path.with_name(f".{uuid.uuid4().hex}.partial")

@@ -3,8 +3,6 @@
 import json
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
 from ucan_dist.errors import UcanError
 from ucan_dist.records import Ranking, Record
 from ucan_dist.store.folder import Folder
@@ -109,7 +107,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
                 f"{folder.uri()} has format {values['format']}, and this ucan-dist reads up to {FORMAT}. Upgrade it."
             )
         return Manifest.model_validate(values)
-    except (ValueError, ValidationError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         raise damaged(folder.uri(MANIFEST), "cannot be read") from None
 
 
@@ -119,5 +117,6 @@ class Damaged(UcanError):
 
 def damaged(where: str, how: str) -> Damaged:
     return Damaged(
-        f"{where} {how}, so the release is damaged. Switch with `ucan releases --use`, or rebuild with `ucan run --fresh`."
+        f"{where} {how}, so the release is damaged. "
+        "Switch with `ucan releases --use`, or rebuild with `ucan run --fresh`."
     )

@@ -4,25 +4,27 @@ import contextlib
 import json
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from datetime import UTC, datetime
 
 from ucan_dist.errors import InputError, UcanError, unknown
 from ucan_dist.records import Report
 from ucan_dist.store.folder import Folder
-from ucan_dist.store.manifest import MANIFEST, REPORT, Damaged, Manifest, read_manifest
-from ucan_dist.store.workspace import is_product_file
+from ucan_dist.store.lease import HEARTBEAT, is_alive
+from ucan_dist.store.manifest import MANIFEST, REPORT, Damaged, Manifest, damaged, read_manifest
 
 _NAME = re.compile(r"\d{8}T\d{9}Z-[0-9a-f]{6}")
+_TIME = "%Y%m%dT%H%M%S%f"
 _POINTER = "release.json"
-ABANDONED_AFTER = timedelta(days=2)
 
 
 @dataclass(frozen=True)
 class Pointer:
     number: int
     release: str
+    chosen: bool
+    """Whether a person switched to it, rather than a run."""
 
 
 class Output:
@@ -39,148 +41,89 @@ class Output:
 
     def new_name(self) -> str:
         """Names sort by the time their run began."""
-        return f"{datetime.now(UTC).strftime('%Y%m%dT%H%M%S%f')[:-3]}Z-{secrets.token_hex(3)}"
+        return f"{datetime.now(UTC).strftime(_TIME)[:-3]}Z-{secrets.token_hex(3)}"
 
     def names(self) -> list[str]:
         """Oldest first, finished or not."""
         return [name for name in (self.folder / "releases").children() if _NAME.fullmatch(name)]
 
-    def pointer(self) -> Pointer | None:
-        numbers = self._pointer_numbers()
-        return self._read_pointer(numbers[-1]) if numbers else None
+    def finished(self) -> list[str]:
+        return [name for name in self.names() if self.is_finished(name)]
 
-    def was_ever_current(self, name: str) -> bool:
-        return any(self._read_pointer(number).release == name for number in reversed(self._pointer_numbers()))
+    def is_finished(self, name: str) -> bool:
+        return self.release(name).has(MANIFEST)
 
-    def move_pointer(self, seen: Pointer | None, name: str) -> bool:
-        """False if the pointer is no longer `seen`."""
-        number = seen.number + 1 if seen else 1
-        body = {"release": name, "at": datetime.now(UTC).isoformat(), "write": secrets.token_hex(8)}
-        return self.folder.claim(f"current/{number:08d}", _POINTER, json.dumps(body).encode())
+    def is_being_built(self, name: str) -> bool:
+        """A run goes on past its manifest, until it has published."""
+        folder = self.release(name)
+        began = datetime.strptime(name.partition("Z")[0], _TIME).replace(tzinfo=UTC)
+        return (folder.has(HEARTBEAT) or not self.is_finished(name)) and is_alive(folder, began.timestamp())
 
     def open(self, name: str | None = None) -> tuple[Folder, Manifest]:
         """The release with that name, or the current one."""
-        if name is None:
-            pointer = self.pointer()
-            if pointer is None:
-                raise InputError(
-                    f"There is no release in {self.folder.uri()}. It should be the output of a finished `ucan run`."
-                )
-            name = pointer.release
-        manifest = read_manifest(self.release(name)) if _NAME.fullmatch(name) else None
-        if manifest is None:
-            raise unknown("release", name, self.finished())
-        return self.release(name), manifest
+        if name is None and (name := self.current()) is None:
+            raise InputError(
+                f"There is no release in {self.folder.uri()}. It should be the output of a finished `ucan run`."
+            )
+        folder = self.release(name)
+        if _NAME.fullmatch(name) and (manifest := read_manifest(folder)):
+            return folder, manifest
+        if name == self.current():
+            raise damaged(folder.uri(MANIFEST), "is missing")
+        raise unknown("release", name, self.finished())
+
+    def intact(self, name: str) -> Manifest | None:
+        """The manifest of a finished release whose files are all there."""
+        with contextlib.suppress(Damaged):
+            if manifest := read_manifest(self.release(name)):
+                manifest.check_sizes(self.release(name))
+                return manifest
+        return None
 
     def report(self, name: str | None = None) -> Report:
         folder, manifest = self.open(name)
         report = Report.model_validate_json(manifest.read(folder, REPORT))
         return report.model_copy(update={"aligned": folder.uri(report.aligned)})  # the output may have been moved
 
-    def finished(self) -> list[str]:
-        return [name for name in self.names() if self.is_finished(name)]
+    def current(self) -> str | None:
+        pointer = self.pointer()
+        return pointer.release if pointer else None
 
-    def is_finished(self, name: str) -> bool:
-        return bool(self.folder.fs.exists(self.release(name).path(MANIFEST)))
+    def pointer(self) -> Pointer | None:
+        return next(self.pointers(), None)
 
-    def listing(self) -> list[dict[str, Any]]:
-        """One entry for each release, newest first."""
-        if not self.names():
-            self.open()  # raises the error that says so
-        entries, pointer = [], self.pointer()
-        for name in reversed(self.names()):
-            entry: dict[str, Any] = {
-                "release": name,
-                "state": "unfinished",
-                "rows": None,
-                "domains": None,
-                "failed": None,
-            }
-            try:
-                if self.is_finished(name):
-                    report = self.report(name)
-                    failed = sum(one.verdict == "failed" for one in report.domains.values())
-                    state = (
-                        "current"
-                        if pointer and pointer.release == name
-                        else "held back"
-                        if report.held_back
-                        else "earlier"
-                        if pointer and name < pointer.release
-                        else "later"
-                    )
-                    entry |= {
-                        "state": state,
-                        "rows": report.rows.indexed,
-                        "domains": len(report.domains),
-                        "failed": failed,
-                    }
-            except Damaged:
-                entry["state"] = "damaged"
-            entries.append(entry)
-        return entries
+    def pointers(self) -> Iterator[Pointer]:
+        """Every switch that there has been, the last first."""
+        for number in reversed((self.folder / "current").children()):
+            if re.fullmatch(r"\d{8}", number):
+                yield self._read_pointer(number)
+
+    def move_pointer(self, seen: Pointer | None, name: str, chosen: bool = False) -> bool:
+        """False if the pointer is no longer `seen`."""
+        number = seen.number + 1 if seen else 1
+        body = {"release": name, "chosen": chosen, "at": datetime.now(UTC).isoformat(), "write": secrets.token_hex(8)}
+        return self.folder.claim(f"current/{number:08d}", _POINTER, json.dumps(body).encode())
 
     def use(self, name: str) -> None:
-        folder, manifest = self.open(name)
-        manifest.check_sizes(folder)
-        while not self.move_pointer(self.pointer(), name):
-            pass
-
-    def keep_newest(self, count: int) -> list[str]:
-        """Removes older releases, and what runs that died long ago left. Returns their names.
-
-        Files that releases share are hard links or copies, so a release never depends on another's folder.
-        """
-        if count < 1:
-            raise InputError(f"--keep-newest should be at least 1. Found {count}.")
-        finished = self.finished()
-        old = finished[:-count] + [name for name in self.names() if name not in finished and self._is_abandoned(name)]
-        return [name for name in sorted(old) if self.remove(name)]
-
-    def remove(self, name: str) -> bool:
-        """Never the current release, and only files that a run writes."""
-        if self._is_current(name):
-            return False
-        folder = self.release(name)
-        # The manifest goes first, after which nobody can switch to the release. It comes back if somebody just did.
-        manifest = folder.read_if_there(MANIFEST)
-        folder.remove([MANIFEST] if manifest else [])
-        if manifest and self._is_current(name):
-            folder.write(MANIFEST, manifest)
-            return False
-        ours = [file for file in folder.files() if is_product_file(file)]
-        folder.remove(ours)
-        return bool(manifest or ours)
-
-    def _is_current(self, name: str) -> bool:
-        pointer = self.pointer()
-        return pointer is not None and pointer.release == name
-
-    def _is_abandoned(self, name: str) -> bool:
-        folder, limit = self.release(name), datetime.now(UTC) - ABANDONED_AFTER
-        if name > limit.strftime("%Y%m%dT%H%M%S"):
-            return False
-        with contextlib.suppress(FileNotFoundError):
-            return all(folder.fs.modified(folder.path(file)) < limit for file in folder.files())
-        return False
-
-    def _pointer_numbers(self) -> list[str]:
-        return [number for number in (self.folder / "current").children() if re.fullmatch(r"\d{8}", number)]
+        """Makes any whole release the current one."""
+        while True:
+            seen = self.pointer()
+            folder, manifest = self.open(name)
+            manifest.check_sizes(folder)
+            if self.move_pointer(seen, name, chosen=True):
+                break
+        # A removal takes the manifest and then looks at the pointer, so of the two, at least one sees the other.
+        if not self.is_finished(name):
+            if seen:
+                self.move_pointer(Pointer(seen.number + 1, name, chosen=True), seen.release, chosen=True)
+            raise UcanError(f"Release {name} is being removed, so it cannot be made current.")
 
     def _read_pointer(self, number: str) -> Pointer:
         name = f"current/{number}/{_POINTER}"
         try:
-            return Pointer(int(number), json.loads(self.folder.read(name))["release"])
-        except (FileNotFoundError, ValueError, KeyError):
+            body = json.loads(self.folder.read(name))
+            return Pointer(int(number), body["release"], body.get("chosen", False))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise UcanError(
                 f"{self.folder.uri(name)} cannot be read. Remove its folder to go back to the release before."
             ) from None
-
-    def intact(self, name: str) -> Manifest | None:
-        """The manifest of a finished release whose files are all there."""
-        with contextlib.suppress(Damaged):
-            manifest = read_manifest(self.release(name))
-            if manifest:
-                manifest.check_sizes(self.release(name))
-            return manifest
-        return None

@@ -13,26 +13,19 @@ from typing import Any
 
 from ucan_dist.records import Record
 from ucan_dist.store.folder import THREADS, Folder
-from ucan_dist.store.manifest import ALIGNMENT_FILES, MANIFEST, RECEIPTS, REPORT, Damaged, Stamp, read_manifest
+from ucan_dist.store.manifest import RECEIPTS, Damaged, Stamp, read_manifest
 
 WORK = "work"
 """Holds what only the run itself needs, and is removed when the release is finished."""
-
-_UNIT_FILE = re.compile(r"(aligned|keys|lookup|rejects|shards)/(\w+-[0-9a-f]{20}(-\d+)?\.\w+|\.[0-9a-f]{32}\.partial)")
-
-
-def is_product_file(name: str) -> bool:
-    """Whether a file in a release's folder is one that a run writes."""
-    return (
-        name in (MANIFEST, REPORT, RECEIPTS, *ALIGNMENT_FILES)
-        or name.startswith(f"{WORK}/")
-        or bool(_UNIT_FILE.fullmatch(name))
-    )
 
 
 class Receipt(Record):
     result: Any = None
     files: dict[str, Stamp] = {}
+
+    @property
+    def is_lasting(self) -> bool:
+        return not any(name.startswith(f"{WORK}/") for name in self.files)
 
 
 class Unit:
@@ -49,7 +42,7 @@ class Unit:
 
     def finish(self, result: Any) -> Receipt:
         data = Receipt(result=result, files=self.files).model_dump_json().encode()
-        self.folder.write(f"{WORK}/receipts/{self.key}.json", data)
+        self.folder.write(_receipt_file(self.key), data)
         return Receipt.model_validate_json(data)  # the same lists and dicts as a later run would read
 
 
@@ -78,44 +71,38 @@ class Workspace:
 
     def collect(self, key: str) -> None:
         """Reads the receipt that a worker of this run has left."""
-        self.receipts[key] = Receipt.model_validate_json(self.folder.read(f"{WORK}/receipts/{key}.json"))
+        self.receipts[key] = Receipt.model_validate_json(self.folder.read(_receipt_file(key)))
 
     def seal(self, more: Mapping[str, bytes]) -> dict[str, Stamp]:
         """Writes the last files, and returns the stamps of all that belong to the release."""
-        lasting = {
-            key: one for key, one in self.receipts.items() if not any(name.startswith(f"{WORK}/") for name in one.files)
-        }
-        receipts = json.dumps({key: one.model_dump(mode="json") for key, one in sorted(lasting.items())}).encode()
+        lasting = {key: one for key, one in sorted(self.receipts.items()) if one.is_lasting}
+        receipts = json.dumps({key: one.model_dump(mode="json") for key, one in lasting.items()}).encode()
         stamps = {name: stamp for one in lasting.values() for name, stamp in one.files.items()}
         for name, data in {**more, RECEIPTS: receipts}.items():
             self.folder.write(name, data)
             stamps[name] = Stamp.of(data)
         return stamps
 
-    def tidy(self) -> None:
-        work = self.folder / WORK
-        work.remove(work.files())
+
+def _receipt_file(key: str) -> str:
+    return f"{WORK}/receipts/{key}.json"
 
 
 def _whole_receipts(donor: Folder) -> dict[str, Receipt]:
     """Those whose files are all there, at their full size."""
-    found = donor.files()
+    sizes = {name: details["size"] for name, details in donor.files().items()}
     try:
-        manifest = read_manifest(donor)
-        if manifest:
+        if manifest := read_manifest(donor):
             stored = json.loads(manifest.read(donor, RECEIPTS))
         else:
-            names = [name for name in found if re.fullmatch(rf"{WORK}/receipts/[\w-]+\.json", name)]
+            keys = [found[1] for name in sizes if (found := re.fullmatch(_receipt_file(r"([\w-]+)"), name))]
             with ThreadPoolExecutor(THREADS) as pool:
-                stored = {
-                    name.rpartition("/")[2][:-5]: json.loads(data)
-                    for name, data in zip(names, pool.map(donor.read, names), strict=True)
-                }
+                stored = dict(pool.map(lambda key: (key, json.loads(donor.read(_receipt_file(key)))), keys))
+        receipts = {key: Receipt.model_validate(one) for key, one in stored.items()}
     except (Damaged, FileNotFoundError, ValueError):
         return {}
-    receipts = {key: Receipt.model_validate(one) for key, one in stored.items()}
     return {
         key: one
         for key, one in receipts.items()
-        if all(found.get(name, {}).get("size") == stamp.size for name, stamp in one.files.items())
+        if all(sizes.get(name) == stamp.size for name, stamp in one.files.items())
     }

@@ -1,0 +1,61 @@
+"""Ids that occur more than once in a domain: which of their rows are set aside."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.rejections import Rejections
+from ucan_dist.store import keys
+from ucan_dist.store.hashing import fingerprint, hash_vectors
+from ucan_dist.store.input.reader import Reader
+from ucan_dist.store.input.survey import Part
+from ucan_dist.store.workspace import Unit
+
+REPEATED = "id repeated in its domain"
+CONFLICTING = "id repeated in its domain with different vectors"
+Drop = tuple[int, int, str]
+"""A row to reject: the position of its piece in its part, its number, and the reason."""
+
+
+def resolve_repeats(
+    job: Job, parts: Mapping[str, Part], repeated: Mapping[str, int], rejections: Rejections
+) -> dict[str, list[Drop]]:
+    """Of equal rows the first is kept. If the vectors differ, nothing says which is right, and all are set aside.
+
+    `parts` are named by the unit that wrote their keys, and `repeated` counts the repeats in each file of keys.
+    """
+    suspects = np.frombuffer(b"".join(map(job.folder.read, repeated)), "<u8")
+    too_many = sum(repeated.values()) > job.config.limits.rejected * rejections.read
+    suspects = suspects[:100] if too_many else suspects  # enough for an example
+    units = {f"repeats-{fingerprint(key, list(repeated), too_many)}": (key, part) for key, part in parts.items()}
+    found = job.finish(functools.partial(_find_suspects, job.survey.reader, suspects), units)
+    copies = defaultdict(list)
+    for key, (_, part) in units.items():
+        for domain, name, digest, piece, number in found[key]:
+            copies[domain, name].append((digest, part, piece, number))
+    drops = defaultdict(list)
+    for (_, name), rows in copies.items():
+        reason, surplus = (REPEATED, rows[1:]) if len({row[0] for row in rows}) == 1 else (CONFLICTING, rows)
+        for _, part, piece, number in surplus:
+            drops[part.key].append((piece, number, reason))
+            rejections.examples.setdefault(REPEATED, f'row {number} of {part.pieces[piece].file.name} ("{name}")')
+    if too_many:
+        rejections.reasons[REPEATED] = sum(repeated.values())
+        rejections.examples.setdefault(REPEATED, "rows whose vectors cannot be used")
+        rejections.check(job.config)
+    return drops
+
+
+def _find_suspects(reader: Reader, suspects: np.ndarray, unit: Unit, entry: tuple[str, Part]) -> list[tuple]:
+    key, part = entry
+    if not len(keys.find_sorted(np.frombuffer(unit.folder.read(f"keys/{key}.u64"), "<u8"), suspects)[0]):
+        return []
+    found: list[tuple] = []
+    for rows in reader.read(part.pieces):
+        some, _ = keys.find_sorted(suspects, keys.row_keys(rows.column("id"), rows.column("domain")))
+        names = (rows.column(name).take(some).to_pylist() for name in ("domain", "id"))
+        found += zip(*names, hash_vectors(rows.vectors[some]).tolist(), *rows.origins[some].T.tolist(), strict=True)
+    return found

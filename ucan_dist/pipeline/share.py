@@ -1,0 +1,66 @@
+"""One stack's part of the final training, as a worker carries it out."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from ucan_dist.align.landmarks import Landmarks
+from ucan_dist.align.settings import searched_settings
+from ucan_dist.align.stack import Opening, Stack, Trial
+from ucan_dist.errors import explaining
+from ucan_dist.pipeline.crew import hand_over
+from ucan_dist.pipeline.start import Started
+from ucan_dist.pipeline.tune import Entry, load_trials
+from ucan_dist.store.folder import Folder, traffic
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.workspace import Unit
+
+LEGS = 3
+"""A stack's training is cut into this many, with a checkpoint after each."""
+
+
+@dataclass(frozen=True)
+class Share:
+    started: Started
+    winners: dict[str, Entry]
+    domains: int
+    """Of the whole alignment."""
+
+    @property
+    def key(self) -> str:
+        return f"train-{fingerprint(self.started.key, repr(self.winners), self.domains)}"
+
+
+def train_share(share: Share, folder: Folder, leg: int, saved: dict[str, Trial] | None) -> Iterator[dict[str, Trial]]:
+    """Goes on from `saved`, the state before `leg`. Yields the state after each leg but the last."""
+    with explaining():
+        before, stack, opening = traffic.copy(), share.started.crew.stack(), share.started.opening()
+        winners, steps = load_trials(folder, share.winners), searched_settings(stack.align)[0].steps
+        # The search has taken the first two fifths of the steps, if there was one.
+        stops = [steps - steps * left // (2 * LEGS - 1) for left in reversed(range(LEGS))]
+        legs = stack.train(opening, saved or winners, stops[leg:])
+        for _ in stops[leg:-1]:
+            yield next(legs)
+        unit = Unit(folder, share.key)
+        unit.finish(_close(unit, share, stack, opening, winners, next(legs)) | {"traffic": dict(traffic - before)})
+
+
+def finish_untrained(unit: Unit, share: Share) -> dict[str, Any]:
+    """For winners whose start is their whole map."""
+    winners = load_trials(unit.folder, share.winners)
+    return _close(unit, share, share.started.crew.stack(), share.started.opening(), winners, winners)
+
+
+def _close(
+    unit: Unit, share: Share, stack: Stack, opening: Opening, winners: Mapping[str, Trial], trained: Mapping[str, Trial]
+) -> dict[str, Any]:
+    fitted, landing = stack.close(opening, winners, trained), opening.landing.to("cpu")
+    maps = {stack.target.domain: landing} | {name: one.map for name, one in fitted.items()}
+    marks = {}
+    for sample in (stack.target, *stack.sources.values()):
+        arrays = asdict(Landmarks.of(sample, maps[sample.domain], share.domains))
+        marks[sample.domain] = {part: torch.from_numpy(array) for part, array in arrays.items()}
+    hand_over(unit, (landing, maps, marks))
+    return {"reports": {name: one.report for name, one in fitted.items()}}

@@ -1,0 +1,83 @@
+"""Spreading work over the cluster. Both ways yield each item's position and result, as they finish.
+
+`device` gives the work a share of a GPU, if the run uses any.
+"""
+
+import pickle
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+from ucan_dist.errors import UcanError
+from ucan_dist.pipeline.cluster import RETRIES, Cluster
+from ucan_dist.pipeline.outcome import guarded
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+WATCH_SECONDS = 2.0
+
+
+def as_tasks(
+    cluster: Cluster, work: Callable[[T], R], items: Sequence[T], device: bool = False
+) -> Generator[tuple[int, R], None, None]:
+    ray = cluster.ray
+    task = ray.remote(guarded).options(max_retries=RETRIES, **cluster.capacity.for_task(device))
+    shared = ray.put(work)
+    waiting = {task.remote(shared, item): place for place, item in enumerate(items)}
+    try:
+        while waiting:
+            done, _ = ray.wait(list(waiting), timeout=WATCH_SECONDS)
+            if done:
+                yield waiting.pop(done[0]), ray.get(done[0]).open()
+            else:
+                cluster.capacity.check()
+    finally:
+        for left in waiting:
+            ray.cancel(left)
+
+
+def as_dataset(
+    cluster: Cluster, work: Callable[[T], R], items: Sequence[T], device: bool = False
+) -> Generator[tuple[int, R], None, None]:
+    """Through Ray Data, for passes over the input. Its rows name the files, and the data stays in the workers."""
+    mapped, over = _mapped(cluster, work, items, device), threading.Event()
+    executor = mapped._create_executor()  # the public iterators give no way to stop a dataset that is waiting
+
+    def watch() -> None:
+        try:
+            while not over.wait(WATCH_SECONDS):
+                cluster.capacity.check()
+        except UcanError:
+            executor.shutdown(force=True)
+
+    watcher, left = threading.Thread(target=watch, name="ucan-watch", daemon=True), len(items)
+    watcher.start()
+    try:
+        for bundle in mapped._build_bundle_iterator(executor):
+            for block in cluster.ray.get(list(bundle.block_refs)):
+                for row in block.to_pylist():
+                    left -= 1
+                    yield row["place"], pickle.loads(row["outcome"]).open()
+    finally:
+        over.set()
+        watcher.join()
+        executor.shutdown(force=True)
+    if left:
+        cluster.capacity.check()
+        raise UcanError(f"Ray Data ended with {left:,} parts undone. The same command goes on from what was finished.")
+
+
+def _mapped(cluster: Cluster, work: Callable[[T], Any], items: Sequence[T], device: bool) -> Any:
+    shared, resources = cluster.ray.put(work), cluster.capacity.for_task(device)
+    import ray.data
+
+    def process(row: dict[str, Any]) -> dict[str, Any]:
+        return {"place": row["place"], "outcome": pickle.dumps(guarded(ray.get(shared), pickle.loads(row["item"])))}
+
+    context = ray.data.DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    with ray.data.DataContext.current(context):
+        rows = [{"place": place, "item": pickle.dumps(item)} for place, item in enumerate(items)]
+        # By default, Ray Data would retry for ever a task that kills its worker.
+        return ray.data.from_items(rows, override_num_blocks=len(rows)).map(process, max_retries=RETRIES, **resources)

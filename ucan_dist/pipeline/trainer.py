@@ -1,0 +1,95 @@
+"""The final training on Ray Train. Workers share out the stacks, and exchange no gradients."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ucan_dist.align.stack import Trial
+from ucan_dist.errors import UcanError, root_cause
+from ucan_dist.pipeline.cluster import RETRIES
+from ucan_dist.pipeline.crew import pack, unpack
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.share import LEGS, Share, train_share
+from ucan_dist.store.hashing import fingerprint
+
+
+def run_trainer(job: Job, shares: Sequence[Share]) -> None:
+    """Train's own retries would ask again for what a dead node had, and wait for ever.
+
+    So each try is a new trainer, with as many workers, on what the cluster has by then. Its name is the same, and
+    that makes Train go on from the last checkpoint.
+    """
+    capacity = job.cluster.capacity
+    import ray.train
+
+    from ucan_dist.pipeline.ray_air import signals_restored
+
+    workers, deaths = min(capacity.workers, len(shares)), 0
+    while True:
+        capacity.check()
+        try:
+            with signals_restored():
+                _trainer(job, shares, workers).fit()
+            return
+        except SystemExit as exit:
+            if exit.code:
+                raise
+            raise KeyboardInterrupt from None  # on Ctrl-C, Train exits as if all had gone well
+        except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
+            cause = root_cause(error)
+            deaths += type(cause).__name__ != "WorkerGroupStartupTimeoutError"  # others may be using the cluster
+            if isinstance(cause, UcanError) or deaths > RETRIES:
+                raise
+
+
+def _trainer(job: Job, shares: Sequence[Share], workers: int) -> Any:
+    import ray.train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    from ucan_dist.pipeline.ray_air import storage_options
+
+    capacity = job.cluster.capacity
+    return DataParallelTrainer(
+        _work,
+        train_loop_config={"shares": ray.put(shares), "folder": job.folder},
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=workers, use_gpu=capacity.uses_gpus, resources_per_worker=capacity.for_worker(workers)
+        ),
+        run_config=ray.train.RunConfig(
+            name=f"train-{fingerprint([share.key for share in shares], workers)}",
+            failure_config=ray.train.FailureConfig(
+                max_failures=0, max_preemption_failures=0, controller_failure_limit=-1 if capacity.autoscales else 0
+            ),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+            **storage_options(job.folder),
+        ),
+    )
+
+
+def _work(config: dict[str, Any]) -> None:
+    """A checkpoint is a barrier, so every worker reports equally often, whether or not it has a stack left."""
+    import ray.train
+
+    context, shares = ray.train.get_context(), ray.get(config["shares"])
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    done, saved = 0, None
+    if checkpoint := ray.train.get_checkpoint():
+        with checkpoint.as_directory() as directory:
+            done, saved = unpack((Path(directory) / f"{rank}.pt").read_bytes())
+
+    def report(trials: Mapping[str, Trial] | None) -> None:
+        nonlocal done
+        done += 1
+        with tempfile.TemporaryDirectory() as directory:
+            (Path(directory) / f"{rank}.pt").write_bytes(pack((done, trials)))
+            ray.train.report({"checkpoints": done}, ray.train.Checkpoint.from_directory(directory))
+
+    for turn in range(done // LEGS, math.ceil(len(shares) / workers)):
+        if (place := turn * workers + rank) < len(shares):
+            for trials in train_share(shares[place], config["folder"], done % LEGS, saved):
+                report(trials)
+        saved = None
+        while done < (turn + 1) * LEGS:
+            report(None)
