@@ -107,10 +107,18 @@ def test_carried_columns_that_cannot_be(tmp_path):
 
 
 def test_weights(tmp_path):
-    cells = ["3", "2,5", "0,125", "", "NA", "1e3"]
+    cells = ["3", "2,5", "0,125", "", "n/a", "1e3"]
     path = put(tmp_path / "a.csv", "id;domain;vector;Count\n" + "".join(f"x;a;1 2;{cell}\n" for cell in cells))
     found = read(path, ["count"], weight="count").survey
     (rows,) = found.reader.read(found.parts[0].pieces, with_vectors=False)
     assert found.reader.weights(rows).tolist() == [3, 2.5, 0.125, 0, 0, 1000]
     put(path, "id;domain;vector;count\nx;a;1 2;1,234\n")
     assert "'1,234'" in refusal(path, ["count"], weight="count")
+
+
+def test_a_point_in_a_weight_may_separate_thousands_only_in_a_continental_file(tmp_path):
+    path, text = tmp_path / "a.csv", "id;domain;v0;v1;count\nx;a;0,5;2;1.200\n"
+    for continental in (text, text.replace(";", "\t")):
+        assert "has 1.200, where the point may be" in refusal(put(path, continental), ["count"], weight="count")
+    assert read(put(path, text + "y;a;1;2;0.5\n"), ["count"], weight="count")["count"] == [1.2, 0.5]
+    assert read(put(path, text.replace(",", ".").replace(";", ",")), ["count"], weight="count")["count"] == [1.2]

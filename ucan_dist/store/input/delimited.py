@@ -24,6 +24,7 @@ from ucan_dist.store.input.vectors import flagged
 DELIMITERS = ",\t;|"
 TITLE_LINES = 20
 RAGGED = "wrong number of fields"
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _ROW_INSIDE = r"\n[^\n]*\d[.,]\d+(e-?\d+)?[ \t,;|]+-?\d+[.,]\d"
 """A further line with a vector on it."""
 _VECTOR_ALONE = r"^[\w.]*[\[({][-+\d\s.,;eEnaif\[\](){}]*(\w+=[^\n]*\s*)*$"
@@ -37,6 +38,8 @@ class Header:
     cells: list[str]
     known: int
     """How many of its names were looked for."""
+    continental: bool = False
+    """Whether semicolons or decimal commas suggest that a point separates thousands."""
 
     @property
     def names(self) -> list[str]:
@@ -68,6 +71,8 @@ def _split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
 def _fitted(header: Header, below: Sequence[str]) -> Header:
     """With as many cells as most rows have, where delimiters at the ends of lines make the only difference."""
     rows = [cells for cells in _split(below, header.delimiter) if any(cells)]
+    commas = any(_DECIMAL_COMMA.fullmatch(cell) for cells in rows[:3] for cell in cells)
+    header = replace(header, continental=commas or header.delimiter == ";")
     widths = Counter(map(len, rows))
     width = max(widths, key=lambda one: (widths[one], one == len(header.cells)), default=len(header.cells))
     if any(header.cells[width:]) or any(any(cells[len(header.cells) :]) for cells in rows if len(cells) == width):
@@ -76,8 +81,9 @@ def _fitted(header: Header, below: Sequence[str]) -> Header:
 
 
 class DelimitedTable:
-    def __init__(self, folder: Folder, file: InputFile, header: Header) -> None:
+    def __init__(self, folder: Folder, file: InputFile, header: Header, weight: str | None) -> None:
         self.folder, self.file, self.header = folder, file, header
+        self.weights = [name for name in header.names if weight and name.casefold() == weight.casefold()]
         self.schema = pa.schema((name, pa.string()) for name in header.names)
 
     def chunks(self, columns: Sequence[str], rows: int) -> Iterator[Chunk]:
@@ -95,6 +101,8 @@ class DelimitedTable:
                 counts[record] = bool(line.strip(f'{PADDING}"{self.header.delimiter}'))
             numbers, real = done + counts.cumsum(), counts[parsed]
             table = pa.table({name: pc.ascii_trim(cells[places[name]], PADDING) for name in columns})
+            if self.header.continental:
+                self._check_points(table)
             broken = {int(numbers[record]): RAGGED for record in ragged if counts[record]}
             yield Chunk(table if real.all() else table.filter(real), numbers[parsed[real]], broken)
             done += int(counts.sum())
@@ -151,6 +159,16 @@ class DelimitedTable:
             for text in texts.filter(pc.match_substring_regex(texts, _ROW_INSIDE)).to_pylist():
                 if any(line.count(self.header.delimiter) >= table.num_columns - 1 for line in text.split("\n")[1:]):
                     raise self._open_quote(text)
+
+    def _check_points(self, table: pa.Table) -> None:
+        """A weight of 1.200 is in doubt, unless another, such as 0.5, shows that points are decimal."""
+        for name in set(self.weights).intersection(table.column_names):
+            pointed = table[name].filter(pc.match_substring(table[name], "."))
+            if pc.all(pc.match_substring_regex(pointed, r"^[1-9]\d{0,2}(\.\d{3})+(,\d+)?$")).as_py():
+                raise InputError(
+                    f'Column "{name}" in {self.folder.uri(self.file.name)} has {pointed[0]}, where the point may be '
+                    "decimal or separate thousands. Save it with no thousands separator, or with other than 3 decimals."
+                )
 
     def _open_quote(self, text: str) -> InputError:
         start = text.partition("\n")[0][:60]

@@ -21,7 +21,7 @@ def open_table(
     wanted = [columns.id, columns.domain, columns.vector, *carried]
     if file.table:
         with blaming(folder, file.table):
-            return ArrayTable(folder, file, _open_ids(folder, file.table, wanted), columns.vector)
+            return ArrayTable(folder, file, _open_ids(folder, file.table, columns, wanted), columns.vector)
     if file.format == "parquet":
         return ParquetTable(folder, file, groups)
     if file.format == "jsonl":
@@ -32,22 +32,22 @@ def open_table(
     header = find_header(lines, wanted)
     # A .txt file may hold a table. It may also hold the word "id" and its vector.
     if file.format == "csv" or header.known > 1:
-        return DelimitedTable(folder, file, header)
+        return DelimitedTable(folder, file, header, columns.weight)
     return WordsTable(folder, file, list(lines.values()), columns, dimension)
 
 
-def _open_ids(folder: Folder, file: InputFile, wanted: Sequence[str]) -> Table:
-    """The table beside an `.npy` file, which may be a bare list of ids. The first wanted name is the id's."""
+def _open_ids(folder: Folder, file: InputFile, columns: Columns, wanted: Sequence[str]) -> Table:
+    """The table beside an `.npy` file, which may be a bare list of ids."""
     if file.format == "parquet":
         return ParquetTable(folder, file)
     if file.format == "jsonl":
         return JsonTable(folder, file)
     if file.format == "npy":
-        return IdArray(folder, file, wanted[0])
+        return IdArray(folder, file, columns.id)
     lines = head(folder, file)
     header = find_header(lines, wanted)
     # A vocabulary may hold the word "id", but hardly as its first.
     named = header.known > 1 or (header.known and header.line == min(lines))
     if named or (file.format == "csv" and len(header.cells) > 1):
-        return DelimitedTable(folder, file, header)
-    return IdLines(folder, file, wanted[0])
+        return DelimitedTable(folder, file, header, columns.weight)
+    return IdLines(folder, file, columns.id)

@@ -11,7 +11,7 @@ from ucan_dist.store.arrays import as_text, plain
 from ucan_dist.store.input.vectors import is_number, is_text
 
 EXACT_FLOATS = {pa.float32(): 2**24, pa.float64(): 2**53}
-NO_WEIGHT = pa.array(["NA", "N/A", "#N/A", "NULL", "null", "None", "\\N"])
+NO_WEIGHT = pa.array(["na", "n/a", "#n/a", "null", "none", "-", "\\n"])
 _WHOLE = r"^(-?\d+)(\.0)?$"
 
 
@@ -50,7 +50,7 @@ def as_carried(column: pa.Array, field: pa.Field, is_weight: bool, where: str) -
     if is_text(column.type):
         column = as_text(column, field.name)
         if is_weight:
-            column = pc.if_else(pc.is_in(column, NO_WEIGHT), None, column)
+            column = pc.if_else(pc.is_in(pc.ascii_lower(column), NO_WEIGHT), None, column)
             # In 1,234 the comma may be decimal or not, so that is left to fail.
             column = pc.replace_substring_regex(column, r"^(\d+),(\d{1,2}|\d{4,})$|^(0),(\d+)$", r"\1\3.\2\4")
     if column.null_count == len(column):

@@ -17,7 +17,7 @@ from ucan_dist.store.input import labels, vectors
 from ucan_dist.store.input.files import InputFile
 from ucan_dist.store.input.formats import open_table
 from ucan_dist.store.input.roles import Constant, Layout, Roles
-from ucan_dist.store.input.rows import REJECTS, Rows
+from ucan_dist.store.input.rows import REJECTS, Rows, batched
 from ucan_dist.store.input.source import blaming
 from ucan_dist.store.input.table import Chunk, Table
 from ucan_dist.store.sampling import as_weights
@@ -77,16 +77,8 @@ class Reader:
             drops[place][reason].append(number)
         width = self.dimension if with_vectors else ROW_VALUES
         rows = max(1, CHUNK_VALUES // width)
-        waiting: list[Rows] = []
-        count = 0
-        for alike in _gathered(self._unchecked(pieces, with_vectors, rows), rows):
-            waiting.append(self._check_together(alike, drops))
-            count += len(waiting[-1].table) + len(waiting[-1].rejects)
-            if count * width >= BATCH_VALUES:
-                yield _drained(waiting)
-                count = 0
-        if waiting:
-            yield _drained(waiting)
+        runs = _gathered(self._unchecked(pieces, with_vectors, rows), rows)
+        return batched((self._check_together(alike, drops) for alike in runs), BATCH_VALUES // width)
 
     def weights(self, rows: Rows) -> np.ndarray | None:
         name = self.columns.weight
@@ -199,10 +191,3 @@ def _broken_rows(one: Unchecked) -> pa.Table:
     broken, count = one.chunk.broken, len(one.chunk.broken)
     columns = [pa.repeat(one.file.name, count), list(broken), pa.nulls(count, pa.string()), list(broken.values())]
     return pa.table(columns, schema=REJECTS)
-
-
-def _drained(waiting: list[Rows]) -> Rows:
-    """Empties the list, so that the rows are not held twice."""
-    rows = Rows.joined(waiting)
-    waiting.clear()
-    return rows

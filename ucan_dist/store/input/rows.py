@@ -1,7 +1,7 @@
 """What reading gives: checked rows, and the rejects beside them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -32,3 +32,24 @@ class Rows:
             np.concatenate([one.origins for one in some]),
             pa.concat_tables(one.rejects for one in some),
         )
+
+
+def batched(pieces: Iterable[Rows], most: int) -> Iterator[Rows]:
+    """Batches of up to `most` rows read, or of one larger piece.
+
+    Vectors are copied into place as they come, so that a batch is never held twice. Pages left empty cost nothing.
+    """
+    waiting: list[Rows] = []
+    vectors, filled, read = np.empty((0, 0), np.float32), 0, 0
+    for rows in pieces:
+        count = len(rows.table)
+        if waiting and read + count + len(rows.rejects) > most:
+            yield replace(Rows.joined(waiting), vectors=vectors[:filled])
+            waiting = []
+        if not waiting:
+            vectors, filled, read = np.empty((max(most, count), rows.vectors.shape[1]), np.float32), 0, 0
+        vectors[filled : filled + count] = rows.vectors
+        waiting.append(replace(rows, vectors=np.empty((count, 0), np.float32)))
+        filled, read = filled + count, read + count + len(rows.rejects)
+    if waiting:
+        yield replace(Rows.joined(waiting), vectors=vectors[:filled])
