@@ -24,7 +24,10 @@ SAMPLE_ROWS = 256
 ADVICE = {
     vectors.CUT_SHORT: "NumPy prints long arrays so. Save them as Parquet, or as lists with tolist().",
     vectors.NOT_A_NUMBER: "Check columns.vector.",
-    RAGGED: "The header needs a name for every field, and a cell with the delimiter in it needs quotes.",
+    RAGGED: (
+        "The header needs a name for every field, and a cell with the delimiter in it needs quotes, with no space "
+        "before the first."
+    ),
     TOO_MANY: "Check the dimension on the first line.",
 }
 
