@@ -55,7 +55,7 @@ def render(report: Report, full: bool = False) -> str:
 
 
 def _headline(report: Report) -> str:
-    verdicts = Counter(one.verdict for one in report.domains.values() if one.verdict != "target")
+    verdicts = Counter[str](one.verdict for one in report.domains.values() if one.verdict != "target")
     tally = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in _URGENCY if verdict in verdicts)
     return (
         f"Release {report.release}: {report.rows.indexed:,} rows in {len(report.domains):,} domains, "

@@ -1,0 +1,135 @@
+"""What the command and the package do before Ray, or without it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from pipeline_support import arguments, cities, tree, write_input
+
+import ucan_dist
+from ucan_dist.config import Align, read_config
+from ucan_dist.store.output import Output
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_input(tmp_path / "in", cities())
+
+
+def heavy_imports(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "ucan_dist", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "torch"}
+
+
+def test_help_and_search_load_neither_torch_nor_ray(trained):
+    assert heavy_imports("--help") == set()
+    assert heavy_imports("search", trained.output, "south-1", "--within", "east") == set()
+
+
+def test_a_dry_run_loads_no_ray_and_writes_nothing(source, tmp_path):
+    before = tree(tmp_path)
+    assert "ray" not in heavy_imports(*arguments(source, tmp_path / "out"), "--dry-run")
+    assert tree(tmp_path) == before
+
+
+def test_a_dry_run_gives_the_plan(source, tmp_path, ucan, no_ray):
+    done = ucan(*arguments(source, tmp_path / "out", align__alpha="[1,2,3]", index__shard_rows=500), "--dry-run")
+    plan = dict(line.split(maxsplit=1) for line in done.out.splitlines())
+    assert list(plan) == ["input", "domains", "pairs", "trials", "shards", "memory", "storage", "time"]
+    assert plan["domains"] == "3: north (1,200), south (1,000), east (800)"
+    assert (plan["pairs"], plan["shards"]) == ("2 to fit, into north", "7")
+    assert plan["trials"].startswith("3 settings")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--keep", "cuisine"], '"cuisine"'),
+        (["--set", "columns.domain=town"], '"town"'),
+        (["--input", "nowhere.parquet"], "nowhere.parquet"),
+        (["--output", "in/0.parquet/out"], "0.parquet/out"),
+        (["--output", "s4://bucket"], "s4"),
+        (["--set", "align.alfa=3"], 'Unknown setting "align.alfa". Did you mean align.alpha'),
+        (["--set", "align.steps=many"], "align.steps"),
+        (["--set", "align.alpha={low: 3, high: 1}"], "align.alpha"),
+        (["--set", "alpha"], "KEY=VALUE"),
+        (["--set", "index.factory=Nonsense"], "Nonsense"),
+        (["--set", "align.reuse=empty"], "align.reuse has nothing to reuse"),
+        (["missing.yaml"], "missing.yaml"),
+    ],
+)
+def test_bad_input_or_settings_give_exit_2_before_ray(source, tmp_path, ucan, no_ray, monkeypatch, flags, named):
+    monkeypatch.chdir(tmp_path)
+    before, done = tree(tmp_path), ucan(*arguments(source, "out"), *flags)
+    (line,) = done.err.splitlines()
+    assert named in line
+    assert (done.code, done.out, tree(tmp_path)) == (2, "", before)
+
+
+@pytest.mark.parametrize("verb", [["report"], ["releases"], ["search", "a", "--within", "b"]])
+def test_an_output_without_a_release_is_named(tmp_path, ucan, verb):
+    done = ucan(verb[0], tmp_path, *verb[1:])
+    assert done.code == 2
+    assert f"There is no release in {tmp_path}" in done.err
+
+
+def test_flags_override_the_file_and_set_overrides_both(tmp_path):
+    (tmp_path / "job.yaml").write_text("input: a\noutput: b\nkeep: c\nalign: {target: no, steps: 5}\n")
+    settings = read_config(tmp_path / "job.yaml", ["align.steps=7", "output=z"], input="x", output="y", keep=None)
+    assert (settings.input, settings.output, settings.keep) == ("x", "z", ("c",))
+    assert (settings.align.target, settings.align.steps) == ("no", 7)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({"align": {"alfa": 3}}, "align.alfa"), ({"dtype": "int8"}, "dtype"), ({"keep": ["id"]}, '"id"')],
+)
+def test_a_config_that_is_built_in_python_is_checked_too(settings, named):
+    with pytest.raises(ucan_dist.InputError, match=named):
+        ucan_dist.Config(input="a", output="b", **settings)
+
+
+def test_so_is_a_section():
+    with pytest.raises(ucan_dist.InputError, match="Bad setting steps"):
+        Align(steps=-1)
+
+
+def test_the_package_exports_the_types_that_its_calls_return(trained):
+    assert isinstance(trained.release, ucan_dist.Release)
+    assert isinstance(trained.release.alignment, ucan_dist.Alignment)
+    assert isinstance(trained.release.search("east-1", "north")[0], ucan_dist.Hit)
+    assert not hasattr(ucan_dist, "Nothing")
+
+
+def test_a_remote_release_is_searched_from_a_cache_that_mends_itself(trained, store, tmp_path, monkeypatch):
+    local, remote, fetched = Output(trained.output).folder, Output(store.uri).folder, []
+    for name in local.files():
+        remote.copy_from(local, name)
+    monkeypatch.setenv("UCAN_CACHE", str(tmp_path))
+    store.before = lambda method, path: fetched.append(path) if method == "GET" and "/shards/" in path else None
+
+    def downloads():
+        fetched.clear()
+        assert ucan_dist.load(store.uri).search("east-1", "north") == trained.release.search("east-1", "north")
+        return len(fetched)
+
+    assert (downloads(), downloads()) == (4, 0)
+    os.truncate(max(tmp_path.iterdir(), key=os.path.getsize), 10)
+    assert downloads() == 1
+
+    for file in tmp_path.iterdir():
+        file.unlink()
+    monkeypatch.setenv("UCAN_CACHE_GB", "0")
+    assert (downloads(), len(tree(tmp_path))) == (4, 1)
+
+
+def test_the_demo_shows_a_search_that_aligning_puts_right(cluster, tmp_path, ucan):
+    done = ucan("demo", tmp_path, "--set", "align.steps=0")
+    assert done.code == 0, done.err
+    wanted = done.out.partition("Like lakeside-0 (")[2].partition(")")[0]
+    rows = [line.split() for line in done.out.splitlines() if line.startswith("oldtown-")]
+    assert [row[3] for row in rows] == 5 * [wanted]
+    assert wanted not in [row[1] for row in rows]
+    assert ucan("demo", tmp_path, "--set", "align.steps=0").err.startswith("Nothing has changed")

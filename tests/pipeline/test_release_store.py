@@ -1,0 +1,266 @@
+"""The pointer, the list of releases and their removal, on releases that are written here without Ray."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from loopback_s3 import INTERNAL
+from pipeline_support import tree, wait_until
+
+from ucan_dist import InputError, NotPublished, UcanError
+from ucan_dist.config import Limits
+from ucan_dist.records import DomainReport, Report, RowCounts
+from ucan_dist.store import lease as leases
+from ucan_dist.store.cleanup import keep_newest, remove, sweep
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.history import history
+from ucan_dist.store.lease import HEARTBEAT, lease
+from ucan_dist.store.manifest import MANIFEST, REPORT, Damaged, Manifest
+from ucan_dist.store.output import Output
+from ucan_dist.store.publishing import objections, publish
+from ucan_dist.store.workspace import Unit, Workspace
+
+SHARD = f"shards/shard-{'0' * 20}.faiss"
+
+
+def report_of(name="", held_back=(), **domains):
+    """Each domain as its rows and verdict."""
+    domains = domains or {"a": (100, "target")}
+    rows = sum(count for count, _ in domains.values())
+    return Report(
+        release=name,
+        aligned="aligned",
+        target="a",
+        dimension=2,
+        ranking="cosine",
+        rows=RowCounts(read=rows, indexed=rows, rejected=0),
+        rejected={},
+        domains={key: DomainReport(rows=n, verdict=v, reason="Why.", start="") for key, (n, v) in domains.items()},
+        held_back=list(held_back),
+        seconds={},
+        traffic={},
+    )
+
+
+def build(output, name=None, fingerprint="same", **report):
+    time.sleep(0.002)  # names are ordered to the millisecond
+    name = name or output.new_name()
+    folder = output.release(name)
+    files = Workspace(folder, []).seal({REPORT: report_of(name, **report).model_dump_json().encode(), SHARD: b"index"})
+    fixed = {"settings": {}, "target": "a", "dimension": 2, "ranking": "cosine", "filters": [], "lookup": []}
+    manifest = Manifest(name=name, input_fingerprint="", fingerprint=fingerprint, shards={}, files=files, **fixed)
+    folder.write(MANIFEST, manifest.model_dump_json().encode())
+    return name
+
+
+def published(output, **report):
+    name = build(output, **report)
+    publish(output, name, Limits())
+    return name
+
+
+def states(output):
+    return [entry.state for entry in history(output)]
+
+
+@pytest.fixture
+def out(place):
+    return Output(f"{place}/out")
+
+
+def test_of_many_who_move_the_pointer_at_once_exactly_one_wins(out):
+    names = [out.new_name() for _ in range(8)]
+    for _ in range(5):
+        seen = out.pointer()
+        with ThreadPoolExecutor(8) as pool:
+            won = list(pool.map(out.move_pointer, 8 * [seen], names))
+        assert [name for name, one in zip(names, won, strict=True) if one] == [out.current()]
+
+
+def test_a_switch_whose_answer_is_lost_counts_once(store):
+    out, errors = Output(store.uri), [INTERNAL]
+    store.after = lambda method, path: errors.pop() if method == "PUT" and errors else None
+    assert out.move_pointer(None, out.new_name())
+    assert (errors, len(list(out.pointers()))) == ([], 1)
+
+
+def test_of_runs_that_publish_at_once_the_latest_ends_up_current(out):
+    names = [build(out, fingerprint=str(number)) for number in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        errors = [pool.submit(publish, out, name, Limits()) for name in reversed(names)]
+    assert {type(one.exception()) for one in errors} <= {type(None), NotPublished}
+    switches = [pointer.release for pointer in out.pointers()]
+    assert switches == sorted(switches, reverse=True)
+    assert switches[0] == names[-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "objection"),
+    [
+        ({"a": (850, "target")}, None),
+        ({"a": (600, "target")}, "400 of 1,410 rows are gone"),
+        ({"b": None, "new": (900, "verified")}, "with all of b"),
+        ({"b": (400, "failed")}, "now do: b"),
+        ({"b": (400, "unverified")}, None),
+        ({"tiny": (10, "failed")}, None),
+        ({"tiny": (200, "failed")}, "now do: tiny"),
+        ({"new": (900, "failed")}, None),
+    ],
+)
+def test_what_counts_as_clearly_worse(tmp_path, changes, objection):
+    out, domains = Output(str(tmp_path)), {"a": (1_000, "target"), "b": (400, "verified"), "tiny": (10, "unverified")}
+    new = report_of(**{name: one for name, one in (domains | changes).items() if one})
+    found = objections(out, new, published(out, **domains), Limits())
+    assert [objection in one for one in found] == ([True] if objection else [])
+
+
+def test_the_list_shows_each_state(out, ucan):
+    published(out), published(out), build(out, held_back=["Worse."]), build(out)
+    out.release(build(out)).write(SHARD, b"cut")
+    time.sleep(0.002)
+    with lease(out.release(out.new_name())):
+        time.sleep(0.002)
+    with lease(out.release(out.new_name())):
+        listed = json.loads(ucan("releases", out.folder.uri(), "--json").out)
+        lines = ucan("releases", out.folder.uri()).out.splitlines()
+    expected = ["building", "abandoned", "damaged", "not published", "held back", "current", "was current"]
+    assert [one["state"] for one in listed] == expected
+    assert lines[0].split() == ["release", "state", "rows", "domains", "failed"]
+    assert lines[-2].split() == [out.current(), "current", "100", "1", "0"]
+
+
+def test_use_switches_to_any_whole_release_and_no_other(out):
+    first, second, broken = published(out), published(out), build(out)
+    out.release(broken).remove([SHARD])
+    with pytest.raises(Damaged, match="is missing"):
+        out.use(broken)
+    with pytest.raises(InputError, match="Unknown release"):
+        out.use("../elsewhere")
+    assert out.current() == second
+    out.use(first)
+    assert out.report().release == first
+
+
+def test_keep_newest_spares_the_current_release_and_one_being_built(out):
+    building = out.new_name()
+    with lease(out.release(building)):
+        build(out, building)  # it has its manifest, and is about to publish
+        chosen, old, newest = published(out), published(out), published(out)
+        out.use(chosen)
+        assert keep_newest(out, 1) == [old]
+    assert out.names() == [building, chosen, newest]
+    with pytest.raises(InputError, match="at least 1"):
+        keep_newest(out, 0)
+
+
+def test_nothing_that_a_run_did_not_write_is_removed(out):
+    old, _ = published(out), published(out)
+    theirs = ["notes.txt", "releases/mine/a.txt", f"releases/{old}/notes.txt", f"releases/{old}/aligned/mine.parquet"]
+    for name in theirs:
+        out.folder.write(name, b"mine")
+    assert keep_newest(out, 1) == [old]
+    assert set(out.release(old).files()) == {"notes.txt", "aligned/mine.parquet"}
+    assert all(map(out.folder.has, theirs))
+    assert (states(out), keep_newest(out, 1)) == (["current"], [])
+
+
+@pytest.mark.parametrize("first", ["use", "remove"])
+def test_a_switch_and_a_removal_at_once_leave_a_whole_release(tmp_path, monkeypatch, first):
+    out = Output(str(tmp_path))
+    old, new = published(out), published(out)
+
+    def interleave(owner, method, other):
+        original = getattr(owner, method)
+
+        def both(*arguments, **options):
+            monkeypatch.setattr(owner, method, original)
+            other()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, method, both)
+
+    if first == "use":
+        interleave(Output, "move_pointer", lambda: remove(out, old))
+        with pytest.raises(UcanError, match="being removed"):
+            out.use(old)
+    else:
+        interleave(Folder, "remove", lambda: out.use(old))
+        assert not remove(out, old)
+    assert out.intact(out.current()).name == (new if first == "use" else old)
+
+
+def test_a_run_on_this_machine_is_swept_as_soon_as_it_is_dead(tmp_path):
+    out = Output(str(tmp_path))
+    name = out.new_name()
+    script = (
+        "import sys; from ucan_dist.store.folder import Folder; from ucan_dist.store.lease import lease\n"
+        "with lease(Folder.at(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    )
+    command = [sys.executable, "-c", script, out.release(name).uri()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        out.release(name).write(f"aligned/.{'0' * 32}.partial", b"half")
+        assert (sweep(out), states(out)) == ([], ["building"])
+        run.kill()
+    assert (sweep(out), tree(tmp_path)) == ([name], ["releases"])
+
+
+@pytest.mark.parametrize(("silent", "swept"), [(600, False), (7_200, True)])
+def test_a_run_on_another_machine_is_judged_by_its_heartbeat(out, silent, swept):
+    name = out.new_name()
+    out.release(name).write(HEARTBEAT, json.dumps({"at": time.time() - silent, "locked_on": "elsewhere"}).encode())
+    assert sweep(out) == [name] * swept
+
+
+def test_the_heartbeat_goes_on_through_the_run(out, monkeypatch):
+    monkeypatch.setattr(leases, "BEAT_SECONDS", 0.01)
+    folder = out.release(out.new_name())
+    with lease(folder):
+        first = folder.read(HEARTBEAT)
+        assert wait_until(lambda: folder.read(HEARTBEAT) != first)
+
+
+def test_a_run_that_died_finished_loses_only_its_work(out):
+    name = out.new_name()
+    with lease(out.release(name)):
+        build(out, name)
+        out.release(name).write("work/sample.arrows", b"rows")
+    assert sweep(out) == []
+    assert set(out.release(name).files()) == {MANIFEST, *out.intact(name).files}
+
+
+def test_only_whole_units_are_taken_over(out):
+    dead, own = out.release("dead"), out.release("own")
+    for key in ("whole", "cut", "unfinished"):
+        unit = Unit(dead, key)
+        unit.write(f"shards/{key}", b"12345")
+        if key != "unfinished":
+            unit.finish(key)
+    dead.write("shards/cut", b"12")
+    workspace = Workspace(own, [dead])
+    workspace.adopt(["whole", "cut", "unfinished"])
+    assert (list(workspace.receipts), list(own.files())) == (["whole"], ["shards/whole"])
+
+
+def test_a_current_release_that_is_lost_does_not_block_the_next(out):
+    out.release(published(out, a=(1_000, "target"))).remove([MANIFEST])
+    with pytest.raises(Damaged, match=r"manifest\.json is missing"):
+        out.open()
+    assert states(out) == ["current, damaged"]
+    assert published(out) == out.current()
+
+
+def test_a_newer_format_is_refused(out):
+    out.release(published(out)).write(MANIFEST, b'{"format": 99}')
+    with pytest.raises(UcanError, match=r"format 99.*Upgrade"):
+        out.open()
+
+
+def test_an_output_can_be_moved(tmp_path):
+    name = published(Output(str(tmp_path / "here")))
+    os.rename(tmp_path / "here", tmp_path / "there")
+    assert Output(str(tmp_path / "there")).report().aligned == f"{tmp_path}/there/releases/{name}/aligned"

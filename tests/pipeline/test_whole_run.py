@@ -1,0 +1,165 @@
+"""Whole runs on a two-node cluster, from input to search."""
+
+import json
+import subprocess
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pipeline_support import (
+    ALIGN,
+    SIZES,
+    UCAN,
+    aligned,
+    aligned_vectors,
+    arguments,
+    assert_whole,
+    cities,
+    config,
+    read_folder,
+    stage_lines,
+    tree,
+    write_input,
+)
+
+import ucan_dist
+from ucan_dist.pipeline import export, train, tune
+from ucan_dist.store.aligned import vector_matrix
+from ucan_dist.store.folder import Folder
+
+STAGES = ["scan", "sample", "start", "tune", "train", "baselines", "apply", "index", "publish"]
+
+
+def test_a_run_searches_alpha_trains_and_publishes(trained):
+    release, lines = trained.release, stage_lines(trained.stderr)
+    assert_whole(release, cities())
+    assert list(lines) == STAGES
+    assert lines["tune"].startswith("4 trials")  # two settings, on one stack for each of two workers
+    assert release.report.target == "north"
+    for name in ("south", "east"):
+        report = release.report.domains[name]
+        assert report.verdict == "verified"
+        assert report.alpha in ALIGN["alpha"]
+        assert report.after.precision > 3 * report.before.precision
+        assert report.after.precision > 3 * report.baselines["centre"].precision
+
+
+def test_the_pipeline_aligns_as_well_as_fit(trained):
+    table = cities()
+    vectors, domains, labels = vector_matrix(table["vector"]), table["domain"], table["category"].to_numpy()
+
+    def precision(alignment):
+        rows, north = alignment.transform(vectors, domains), domains.to_numpy() == "north"
+        nearest = np.argsort(-rows[~north] @ rows[north].T, axis=1)[:, :10]
+        return (labels[north][nearest] == labels[~north, None]).mean()
+
+    fitted = ucan_dist.fit(vectors, domains, keep={"category": labels}, **ALIGN)
+    assert precision(trained.release.alignment) == pytest.approx(precision(fitted), abs=0.03)
+
+
+def test_samples_do_not_depend_on_file_order_or_worker_count(cluster, tmp_path, small_parts):
+    def run(name, table, files, workers):
+        align, source = {"method": "centre", "sample_rows": 300}, write_input(tmp_path / name, table, files)
+        return ucan_dist.run(
+            config(source, tmp_path / f"{name}-out", align=align, resources={"train_workers": workers})
+        )
+
+    table = cities()
+    one, other = run("a", table, 1, 1), run("b", table.take(np.random.default_rng(0).permutation(len(table))), 5, 4)
+    assert 30 < one.report.domains["south"].test_rows < 60  # 15% of a sample, not of the domain
+    assert one.report.domains["south"].before == other.report.domains["south"].before
+    for name in SIZES:
+        assert (one.alignment.maps[name].bias == other.alignment.maps[name].bias).all()
+
+
+@pytest.mark.parametrize("setting", [{"align__method": "centre"}, {"align__alpha": "inf"}, {"align__steps": 0}])
+def test_nothing_to_train_needs_neither_tune_nor_train(cluster, tmp_path, ucan, monkeypatch, setting):
+    monkeypatch.setattr(tune, "_run_trials", lambda *_: pytest.fail("Tune was started."))
+    monkeypatch.setattr(train, "run_trainer", lambda *_: pytest.fail("Train was started."))
+    start = {} if "align__method" in setting else {"align__start": "anchored"}
+    done = ucan(*arguments(write_input(tmp_path / "in", cities()), tmp_path / "out", **setting, **start))
+    assert done.code == 0, done.err
+    assert stage_lines(done.err)["tune"] == "nothing to search; the start alone for 2"
+    assert stage_lines(done.err)["train"].startswith("nothing to train")
+    release = ucan_dist.load(tmp_path / "out")
+    assert_whole(release, cities())
+    assert not release.alignment.maps["south"].layers
+
+
+def test_a_range_is_searched_in_rounds_and_workers_may_outnumber_cpus(cluster, tmp_path, capsys):
+    align = ALIGN | {"alpha": {"low": 2, "high": 50}, "trials": 5, "hidden": 32}
+    source = write_input(tmp_path / "in", cities(west=600))
+    release = ucan_dist.run(config(source, tmp_path / "out", align=align, resources={"train_workers": 3}))
+    assert stage_lines(capsys.readouterr().err)["tune"].startswith("21 trials")  # each of three stacks: five, then two
+    for name in ("south", "east", "west"):
+        assert 2 <= release.report.domains[name].alpha <= 50
+        assert release.report.domains[name].setting["hidden"] == 32
+
+
+def test_float16(trained, tmp_path):
+    release = ucan_dist.run(config(trained.config.input, tmp_path, dtype="float16", align={"reuse": trained.output}))
+    assert aligned(release)["vector"].type.value_type == pa.float16()
+    assert_whole(release, cities(), tolerance=1e-3)
+
+
+def test_the_command_runs_on_the_cluster_at_an_address(cluster, trained, store):
+    source, output = write_input(f"{store.uri}/in", cities()), f"{store.uri}/out"
+    command = [*UCAN, *arguments(source, output, align__reuse=trained.output), "--address", cluster.address]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["scan", "apply", "index", "publish"]
+    release = ucan_dist.load(output)
+    assert done.stdout.startswith(f"Release {release.name}")
+    assert release.report.aligned.startswith(output)
+    assert release.report.traffic["apply"].read > 0 < release.report.traffic["apply"].written
+    np.testing.assert_allclose(aligned_vectors(release), aligned_vectors(trained.release), atol=1e-5)
+
+
+def test_json_has_the_promised_shapes(trained, ucan):
+    hits = json.loads(ucan("search", trained.output, "south-3", "--within", "east", "-k", 4, "--json").out)
+    assert hits == [hit._asdict() for hit in trained.release.search("south-3", "east", 4)]
+    assert [{name: type(value) for name, value in hit.items()} for hit in hits] == 4 * [
+        {"id": str, "domain": str, "score": float}
+    ]
+    report = json.loads(ucan("report", trained.output, "--json").out)
+    assert report["release"] == trained.release.name
+    assert report["rows"] == {"read": 3_000, "indexed": 3_000, "rejected": 0}
+    assert {name: one["rows"] for name, one in report["domains"].items()} == SIZES
+    assert report["domains"]["north"]["verdict"] == "target"
+    assert list(report["seconds"]) == STAGES[:-1]
+    assert read_folder(Folder.at(report["aligned"])).column_names == ["id", "domain", "vector", "category"]
+
+
+def test_the_report_shows_every_domain_and_baseline(trained, ucan):
+    text = ucan("report", trained.output).out
+    assert "3,000 rows in 3 domains, mapped into north. 2 verified." in text
+    assert all(word in text for word in (*SIZES, "centre", "kept AUC"))
+
+
+@pytest.mark.parametrize(("within", "where"), [("east", {}), ("south", {"category": ["bar", "gym"]})])
+def test_export_equals_search(trained, ucan, tmp_path, within, where):
+    filters = [f"--where={name}={value}" for name, values in where.items() for value in values]
+    done = ucan("export", trained.output, "--from", "south", "--within", within, "-k", 3, "--to", tmp_path, *filters)
+    assert done.code == 0, done.err
+    (tmp_path / "_SUCCESS").unlink()
+    exported = read_folder(Folder.at(str(tmp_path))).sort_by([("query", "ascending"), ("rank", "ascending")])
+    ids = sorted(f"south-{number}" for number in range(SIZES["south"]))
+    searched = trained.release.search_many(ids, within, 3, where)
+    assert exported["query"].to_pylist() == np.repeat(ids, 3).tolist()
+    assert exported["id"].to_pylist() == searched["id"].to_pylist()
+    np.testing.assert_allclose(exported["score"], searched["score"], atol=1e-5)
+
+
+def test_an_export_goes_on_from_its_files_and_refuses_others(trained, ucan, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "TASK_QUERIES", 400)
+    command = ["export", trained.output, "--from", "south", "--within", "east", "--to", tmp_path]
+    assert ucan(*command).code == 0
+    lost, *others = sorted(tmp_path.glob("*.parquet"))
+    content, written = lost.read_bytes(), [file.stat().st_ino for file in others]
+    lost.unlink()
+    assert ucan(*command).code == 0
+    assert (lost.read_bytes(), [file.stat().st_ino for file in others]) == (content, written)
+
+    before, refused = tree(tmp_path), ucan(*command, "-k", 3)
+    assert (refused.code, tree(tmp_path)) == (2, before)
+    assert "holds other files" in refused.err
