@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import threading
@@ -31,6 +32,7 @@ import ucan_dist
 from ucan_dist.config import Resources
 from ucan_dist.pipeline.cluster import Cluster
 from ucan_dist.pipeline.spread import as_dataset, as_tasks
+from ucan_dist.store.manifest import ALIGNMENT_FILES
 
 FIRST_CHECKPOINT = "checkpoint_manager_snapshot"
 
@@ -236,7 +238,7 @@ def test_work_that_always_kills_its_worker_is_given_up(cluster, spread, monkeypa
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], capture_output=True).returncode:
         pytest.skip("This user may not mount a disk. The test with a limit on file size stands in.")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
@@ -247,10 +249,10 @@ def test_the_disk_fills_under_the_workers(trained, small_disk, tmp_path, ucan, s
     command = arguments(write_input(source, cities().slice(100)), output, align__reuse=trained.output)
     assert ucan(*command).code == 0
     write_input(source, cities())
-    room = os.statvfs(small_disk)
-    filler.write_bytes(bytes(room.f_bavail * room.f_bsize - 500_000))
+    alignment = sum(trained.release.manifest.files[name].size for name in ALIGNMENT_FILES)
+    filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - alignment - 400_000))  # the rows need 600 kB
     done = ucan(*command)
-    assert done.code == 1
+    assert (done.code, list(stage_lines(done.err))) == (1, ["scan"])
     assert done.err.splitlines()[-1].startswith("Error: The disk is full")
     assert_whole(ucan_dist.load(output), cities().slice(100))
     filler.unlink()

@@ -33,10 +33,8 @@ def run_trainer(job: Job, shares: Sequence[Share]) -> None:
             with signals_restored():
                 _trainer(job, shares, workers).fit()
             return
-        except SystemExit as exit:
-            if exit.code:
-                raise
-            raise KeyboardInterrupt from None  # on Ctrl-C, Train exits as if all had gone well
+        except SystemExit:  # Train's answer to Ctrl-C
+            raise KeyboardInterrupt from None
         except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
             cause = root_cause(error)
             deaths += type(cause).__name__ != "WorkerGroupStartupTimeoutError"  # others may be using the cluster
