@@ -38,7 +38,7 @@ class Hit(NamedTuple):
 
 
 class Release:
-    """One release, whatever is published after it is opened. Files are opened when first needed. Threads may share it."""
+    """One release, whatever is published later. Its files are opened when first needed. Threads may share it."""
 
     def __init__(self, output: str, name: str | None = None) -> None:
         check_install()
@@ -83,8 +83,13 @@ class Release:
     def search_many(
         self, ids: Sequence[str | int], within: str, k: int = 10, where: Where = None, domain: str | None = None
     ) -> pa.Table:
-        """`search` for many ids at once, as a table of `query` (a position in `ids`), `rank` (from 1), `id` and `score`."""
-        return _table(self._by_id(as_text(as_column(ids, len(ids), "ids"), "ids"), within, k, where, domain))
+        """`search` for many ids, as a table of `query` (a position in `ids`), `rank` (from 1), `id` and `score`."""
+        if isinstance(ids, str):
+            raise InputError(f'search_many takes a list of ids. Found the text "{ids}".')
+        names = as_text(as_column(ids, len(ids), "ids"), "ids")
+        if names.null_count:
+            raise InputError(f"Position {pc.index(names.is_null(), True)} of the ids is empty.")
+        return _table(self._by_id(names, within, k, where, domain))
 
     def search_vectors(
         self, vectors: ArrayLike, domain: str, within: str, k: int = 10, where: Where = None
@@ -106,7 +111,7 @@ class Release:
         for name in where or ():
             if name not in self.manifest.filters:
                 raise InputError(
-                    f'Cannot filter on "{name}". This release can filter on: {listing(self.manifest.filters)}. Add it to filters.'
+                    f'Cannot filter on "{name}", only on: {listing(self.manifest.filters)}. Add it to filters.'
                 )
 
     def _by_id(self, ids: pa.Array, within: str, k: int, where: Where, domain: str | None) -> _Answer:
@@ -162,9 +167,10 @@ class Release:
                     keys.combine(hashes[left], self._domain_hashes[home : home + 1]), ids.take(left)
                 )
                 if len(twice := left[here][found[left[here]] >= 0]):
-                    names = listing(self.domains[one] for one in homes[asked == twice[0]])
+                    names = listing(sorted(self.domains[one] for one in homes[asked == twice[0]]))
                     raise InputError(
-                        f'The id "{ids[twice[0]]}" is in several domains: {names}. Say which with --domain, or domain= in Python.'
+                        f'The id "{ids[twice[0]]}" is in several domains: {names}. '
+                        "Say which with --domain, or domain= in Python."
                     )
                 if len(rows):
                     vectors[left[here]], found[left[here]] = shard.vectors(rows)[:, : vectors.shape[1]], home

@@ -97,7 +97,7 @@ def assemble(
 
 
 def _ranking(reports: Sequence[DomainReport]) -> Ranking:
-    """CSLS where labels show a clear gain. Short of that, where rows have counterparts, which hubs get in the way of."""
+    """CSLS where labels show a clear gain, or short of that where rows have counterparts, which hubs crowd out."""
     gains = [report.csls_gain for report in reports if report.csls_gain]
     total, error = sum(gain for gain, _ in gains), math.hypot(*(error for _, error in gains))
     if abs(total) > max(CLEAR * error, LEAST_CSLS_GAIN * len(gains)):

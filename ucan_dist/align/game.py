@@ -155,7 +155,9 @@ class Game:
         for ours, theirs in zip(our_labels.unbind(2), their_labels.unbind(2), strict=True):
             same = ours.masked_fill(ours == UNKNOWN, UNKNOWN - 1)[:, :, None] == theirs[:, None]
             labelled = (closeness @ (theirs != UNKNOWN).to(self.dtype)[..., None])[..., 0].float()
-            misses.append(-((closeness * same).sum(2).float() / (labelled + 1e-9) + 0.05).log().mean(1))
+            chances = (closeness * same).sum(2).float() / (labelled + 1e-9)
+            worth = (ours != UNKNOWN) * (ours[:, :, None] == ours[:, None]).sum(2).rsqrt()  # rare labels count more
+            misses.append(-((chances + 0.05).log() * worth).sum(1) / worth.sum(1).clamp(min=1))
         return torch.stack(misses).mean(0)
 
     def _replay(self) -> None:

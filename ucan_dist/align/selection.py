@@ -42,7 +42,7 @@ def choose(candidates: Sequence[Scores | None], spare: float = MEANING_TO_SPARE,
 
     least = min(map(cost, faithful.values()))
     return next(
-        place for place, one in faithful.items() if cost(one) <= least + (one.hiding.error if one.hiding else 1)
+        place for place, one in faithful.items() if cost(one) <= least + (CLEAR * one.hiding.error if one.hiding else 1)
     )
 
 

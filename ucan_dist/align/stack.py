@@ -27,6 +27,8 @@ from ucan_dist.device import fast_dtype
 from ucan_dist.records import DomainReport
 
 LEAST_ROWS_TO_TRAIN = 50
+RECENTRING_ROWS = 8
+"""For each dimension. With fewer, the gap between two means is mostly sampling error."""
 
 
 @dataclass(frozen=True)
@@ -93,18 +95,9 @@ class Stack:
 
     @torch.no_grad()
     def close(self, opening: Opening, winners: Mapping[str, Trial], trained: Mapping[str, Trial]) -> dict[str, Fitted]:
-        """Each source's map and report. A map that collapsed late in training gives way to what it was before."""
-        ends = {name: trained_map(opening.starts[name].final, one.setting, one.state) for name, one in trained.items()}
-        end_scores = self._validate(opening, ends, final=True)
-        maps, settings = {self.target.domain: opening.landing}, {}
-        for name, winner in winners.items():
-            start = opening.starts[name]
-            choice = choose([end_scores[name], winner.scores if winner.state else None])
-            maps[name] = {0: ends[name], 1: trained_map(start.trial, winner.setting, winner.state), None: start.final}[
-                choice
-            ]
-            settings[name] = winner.setting if maps[name].layers and start.name != "shared" else START_ALONE
-
+        """Each source's map and report."""
+        maps = {self.target.domain: opening.landing} | self._last_word(opening, winners, trained)
+        settings = {name: one.setting if maps[name].layers else START_ALONE for name, one in winners.items()}
         sources, target = [self.scored_sources[name] for name in winners], self.scored_target
         overlaps = [overlap_by_labels(one, target) or opening.starts[one.domain].overlap for one in sources]
         before = assess(sources, target, overlaps, None)
@@ -153,6 +146,35 @@ class Stack:
                     name: Trial(trials[name].setting, state) for name, state in zip(names, game.states(), strict=True)
                 }
             yield reached
+
+    def _last_word(
+        self, opening: Opening, winners: Mapping[str, Trial], trained: Mapping[str, Trial]
+    ) -> dict[str, DomainMap]:
+        """The trained map, recentred if it can be. One that collapsed late gives way to what it was before."""
+        ends = {name: trained_map(opening.starts[name].final, one.setting, one.state) for name, one in trained.items()}
+        recentred = {
+            name: self._recentred(opening, name, one.to(self.device))
+            for name, one in ends.items()
+            if one.layers and one.residual and len(self.sources[name].rows) >= RECENTRING_ROWS * len(one.bias)
+        }
+        end_scores, recentred_scores = (self._validate(opening, some, final=True) for some in (ends, recentred))
+        maps = {}
+        for name, winner in winners.items():
+            start = opening.starts[name]
+            candidates = [recentred.get(name), ends[name], trained_map(start.trial, winner.setting, winner.state)]
+            choice = choose([recentred_scores.get(name), end_scores[name], winner.scores if winner.state else None])
+            maps[name] = (None if choice is None else candidates[choice]) or start.final
+        return maps
+
+    def _recentred(self, opening: Opening, name: str, one: DomainMap) -> DomainMap:
+        """The noise that steadies the game also hides small shifts from it. The last bias takes them out."""
+        evidence = Evidence.on(self.sources[name], self.target, opening.starts[name].overlap)
+        ours, theirs = (weights / weights.sum() for weights in (evidence.source_weights, evidence.target_weights))
+        wanted = theirs @ opening.landing(self.target.rows)
+        for _ in range(3):
+            gap = (wanted - ours @ one(evidence.source.rows)) * len(wanted) ** 0.5
+            one = replace(one, layers=(*one.layers[:-1], one.layers[-1] + gap))
+        return one
 
     def _exam(self, opening: Opening, name: str, landed: torch.Tensor) -> Exam:
         source = self.sources[name]

@@ -10,22 +10,20 @@ from ucan_dist.align.exam import Exam
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.matching import in_step, self_learn
 from ucan_dist.align.overlap import Overlap, overlap_by_geometry, overlap_by_labels
-from ucan_dist.align.rotation_search import LEAST_ROWS, search_rotation
+from ucan_dist.align.rotation_search import LEAST_ROWS, Cloud, search_rotation
 from ucan_dist.align.sample import Sample
-from ucan_dist.align.selection import CLEAR, choose
+from ucan_dist.align.selection import choose
 from ucan_dist.align.starts import Evidence, Starts, count_anchors
 from ucan_dist.config import Align
 
-STANDS_OUT = 0.955
-"""A searched rotation's residual over its rivals'. Right ones measure 0.83 to 0.94, and wrong ones 0.98 or more."""
 CLOSER = 0.8
 """A partial overlap is believed if it leaves the source at most this far from the target, centring being 1."""
 BELIEVED = 0.01
 MOST_FOLDS = 5
 FOLD_QUERIES = 1_500
 LEAST_TRANSPORT_ROWS = 30
-QUICK_MATCH_ROWS = 2_500
-MATCH_ROWS = 12_000
+MATCH_ROWS = (2_500, 6_000, 14_000)
+"""Self-learning matches this many of the best estimated rows, in turn."""
 MANY_ANCHORS = 200
 
 
@@ -107,15 +105,17 @@ class _Chooser:
 
     def search(self, case: _Case) -> bool:
         """Whether a rotation was found, and made the first candidate."""
-        ours, theirs = (_centred(sample, len(sample.rows)) for sample in (case.source, self.target))
-        forced = self.align.start == "searched"
-        if min(len(ours), len(theirs)) < LEAST_ROWS:
+        forced, sides = self.align.start == "searched", (case.source, self.target)
+        if min(len(sample.rows) - sample.test_rows for sample in sides) < LEAST_ROWS:
             case.names = ["centre"] if forced else case.names
             return forced
+        ours, theirs = (
+            Cloud(_centred(one, len(one.rows)), one.weights[one.fitting].sort(descending=True).values) for one in sides
+        )
         found = search_rotation(ours, theirs, self.align.seed)
-        case.paired = min(found.residual, found.unturned) < STANDS_OUT
+        case.paired = found.stands_out or found.unturned_stands_out
         case.searched_in_vain = not case.paired
-        if not forced and (found.residual >= STANDS_OUT or found.unturned < STANDS_OUT):
+        if not forced and (found.unturned_stands_out or not found.stands_out):
             return False
         case.searched, case.names = found.matrix, list(dict.fromkeys(["searched", *case.names]))
         return True
@@ -135,15 +135,18 @@ class _Chooser:
         maps = iter(self.fit(wanted, effort=0))
         winners = [case.names[0] for case in cases]
         for place, exam in exams.items():
-            case, scores = cases[place], []
+            case, scores, telling = cases[place], [], False
             for name in case.names:
                 mapped = torch.cat([next(maps)(case.source.rows[fold]) for fold in case.folds])
                 p_values = exam.p_values(mapped)
                 real = any(p_value is not None and p_value < BELIEVED for p_value in p_values)
-                case.settled |= real or None in p_values
+                telling |= real or None in p_values
                 scores.append(exam.label_scores(mapped) if real or name not in ("anchored", "self-learned") else None)
-            # Where labels show anything at all, a narrow lead is enough. Where they do not, it is noise.
-            winners[place] = case.names[choose(scores, spare=0, clear=1 if case.settled else CLEAR) or 0]
+            if "self-learned" in case.names:
+                # It is tested on the anchors' own kind of label, so anchors alone must do clearly better to stay.
+                scores[-2 if choose(scores[-2:]) else -1] = None
+            if telling:  # then a narrow lead is enough, and otherwise any lead is noise
+                winners[place], case.settled = case.names[choose(scores, spare=0, clear=1) or 0], True
         return winners
 
     def fit(self, wanted: Sequence[tuple[_Case, str, slice | None]], effort: int) -> list[DomainMap]:
@@ -172,17 +175,18 @@ class _Chooser:
             return starts.turned_transport()
         if name == "anchored":
             return starts.anchored() if effort else starts.anchored(shape_steps=2)
-        guesses = (
-            [case.searched for case in cases] if name == "searched" else [one.matrix for one in starts.anchored(0)]
-        )
+        if name == "searched":
+            guesses = [case.searched for case in cases]
+        else:
+            guesses = [one.matrix for one in starts.anchored(shape_steps=0)]
         crosses = []
         for case, guess in zip(cases, guesses, strict=True):
             assert guess is not None
-            sizes = (QUICK_MATCH_ROWS, MATCH_ROWS) if effort == 2 else (QUICK_MATCH_ROWS,)
-            crosses.append(
-                self_learn([(_centred(case.source, rows), _centred(self.target, rows)) for rows in sizes], guess)
-            )
-        return starts.matched(torch.stack(crosses))
+            sizes = MATCH_ROWS if effort == 2 else MATCH_ROWS[:-1]
+            crosses.append(self_learn([(_centred(case.source, n), _centred(self.target, n)) for n in sizes], guess))
+        if name == "searched":
+            return starts.matched(torch.stack(crosses))
+        return starts.matched(torch.stack(crosses), starts.anchor_moments())
 
 
 def _centred(sample: Sample, most: int) -> Tensor:

@@ -15,6 +15,9 @@ from ucan_dist.align.sample import UNKNOWN, Sample
 IDENTITY_PULL = 0.05
 SHAPE_PULL = 1.0
 SHAPE_STEPS = 16
+ANCHOR_SHARE = 0.5
+MEAN_PULL = 0.5
+RESHAPING = 2 / 3
 OFF_CENTRE = 0.05
 
 
@@ -68,20 +71,8 @@ class Starts:
         return self.through(gaussian_transport(self.ours, self.theirs))
 
     def turned_transport(self) -> list[DomainMap]:
-        """Transport, after the least rotation that lines up the two means.
-
-        On a sphere a cloud is bent around its mean, and how far a row lies from it says how typical the row is. That
-        is one direction on which any two domains agree without labels. A mean near the origin gives no direction.
-        """
-        ours, theirs = (
-            self.ours.power(0.5) @ self.our_mean[..., None],
-            self.theirs.power(0.5) @ self.their_mean[..., None],
-        )
-        off_centre = (
-            torch.minimum(self.our_mean.square().sum(1), self.their_mean.square().sum(1)) > OFF_CENTRE + 3 / self.rows
-        )
-        cross = normalize(ours, dim=1) @ normalize(theirs, dim=1).mT * off_centre[:, None, None]
-        rotation = nearest_rotation(cross + IDENTITY_PULL * self.identity)
+        """Transport, after the least rotation that lines up the two means."""
+        rotation = nearest_rotation(self._means_meeting() + IDENTITY_PULL * self.identity)
         return self.through(
             rotation @ gaussian_transport(Spectrum(rotation.mT @ self.ours.power(1) @ rotation), self.theirs)
         )
@@ -92,24 +83,40 @@ class Starts:
         They are matched after whitening, which lines up the two domains' label classifiers and not just their
         loudest directions. Directions that they leave free stay where they are, unless the target varies far more or
         less along them: those turn toward directions of like variance, which spares the game from bending them.
-        Half of the remaining difference in covariance is then taken out.
+        Most of the remaining difference in covariance is then taken out.
         """
-        means = zip(self.evidence, self.our_mean, self.their_mean, strict=True)
-        cross = self._whitened(torch.stack([_anchor_moment(*one) for one in means]))
-        fixed = cross + IDENTITY_PULL * self.identity
+        cross = self._whitened(self.anchor_moments())
+        fixed = cross + MEAN_PULL * self._means_meeting() + IDENTITY_PULL * self.identity
         rotation, our_shape, their_shape = nearest_rotation(fixed), self.ours.shape(), self.theirs.shape()
         for _ in range(shape_steps):
             rotation = nearest_rotation(fixed + SHAPE_PULL * our_shape @ rotation @ their_shape)
-        return self._rescaled(self.ours.power(-0.25) @ rotation @ self.theirs.power(0.25))
+        return self._rescaled(self.ours.power(-RESHAPING / 2) @ rotation @ self.theirs.power(RESHAPING / 2))
 
-    def matched(self, cross: Tensor) -> list[DomainMap]:
+    def anchor_moments(self) -> Tensor:
+        means = zip(self.evidence, self.our_mean, self.their_mean, strict=True)
+        return torch.stack([_anchor_moment(*one) for one in means])
+
+    def matched(self, cross: Tensor, anchors: Tensor | None = None) -> list[DomainMap]:
         """From the cross moments of matched rows, with each direction weighted by how well they agree along it.
 
         The weighting follows Artetxe et al. (2018), with all of it on the source's side.
         """
         cross = self._whitened(cross)
+        if anchors is not None:
+            cross = cross + ANCHOR_SHARE * self._whitened(anchors)
         weighted = nearest_rotation(cross) @ Spectrum(cross.mT @ cross, 0.01).power(0.25)
         return self._rescaled(self.ours.power(-0.5) @ weighted @ self.theirs.power(0.25))
+
+    def _means_meeting(self) -> Tensor:
+        """A whitened cross moment of length 1 that pairs the directions of the two means.
+
+        On a sphere a cloud is bent around its mean, and how far a row lies from it says how typical the row is. That
+        is one direction on which any two domains agree without labels. A mean near the origin gives no direction.
+        """
+        ours = normalize(self.ours.power(0.5) @ self.our_mean[..., None], dim=1)
+        theirs = normalize(self.theirs.power(0.5) @ self.their_mean[..., None], dim=1)
+        shorter = torch.minimum(self.our_mean.square().sum(1), self.their_mean.square().sum(1))
+        return ours @ theirs.mT * (shorter > OFF_CENTRE + 3 / self.rows)[:, None, None]
 
     def _whitened(self, cross: Tensor) -> Tensor:
         cross = self.ours.power(-0.5) @ cross @ self.theirs.power(-0.5)

@@ -15,13 +15,13 @@ from ucan_dist.device import best_device, fast_dtype
 from ucan_dist.errors import InputError
 from ucan_dist.index.library import index_width, most_effort, new_index, parameters, reason
 from ucan_dist.metrics.clusters import assign, k_means
-from ucan_dist.metrics.neighbours import hub_penalty, nearest
+from ucan_dist.metrics.neighbours import block_rows, hub_penalty, nearest
 from ucan_dist.store.keys import row_keys
 
 K = 10
 QUERIES = 256
 CODECS = ("SQ8", "SQfp16", "Flat")
-"""Each is tried if the one before cannot tell the nearest rows apart, however many lists are probed."""
+"""Each is tried if the one before cannot tell the nearest rows apart, where probing more lists would not help."""
 TRAINING_ROWS_PER_LIST = 40
 K_MEANS_STEPS = 8
 
@@ -32,6 +32,8 @@ class Built:
     factory: str
     effort: int
     recall: float
+    sure: bool = True
+    """Whether recall is above the target by more than its sampling error."""
 
 
 @torch.no_grad()
@@ -62,12 +64,12 @@ def build_index(vectors: np.ndarray, visitors: np.ndarray, settings: Index, csls
     centres = k_means(torch.nn.functional.normalize(rows[::stride, :dimension], dim=1), count, K_MEANS_STEPS)
     centres = torch.nn.functional.pad(centres, (0, rows.shape[1] - dimension))
     lists = assign(rows, centres)
+    guess = truth.lists_needed(centres, lists, settings.recall)
     for codec in CODECS:
         index = _fill(vectors, rows, centres, lists, codec)
-        built = truth.tune(
-            index, f"IVF{count},{codec}", truth.lists_needed(centres, lists, settings.recall), settings.recall
-        )
-        if built.recall >= settings.recall:
+        most = count if codec == CODECS[-1] else min(count, 2 * guess)
+        built = truth.tune(index, f"IVF{count},{codec}", range(guess, most + 1), settings.recall)
+        if built.sure:
             break
     return built
 
@@ -95,9 +97,14 @@ def rows_file(table: pa.Table) -> pa.Buffer:
 def _fill(vectors: np.ndarray, rows: Tensor, centres: Tensor, lists: Tensor, codec: str) -> Any:
     """The lists are known, so FAISS only encodes."""
     index = new_index(rows.shape[1], f"IVF{len(centres)},{codec}")
-    index.by_residual = False
     index.quantizer.add(centres.cpu().numpy())
-    index.train(torch.stack([rows.amin(0), rows.amax(0) + 1e-6]).cpu().numpy())  # the range of each coordinate
+    # Codes span the range of each coordinate of a row less its list's centre. Those two rows are all FAISS trains on.
+    blocks = zip(rows.split(step := block_rows(4 * rows.shape[1], rows.device)), lists.split(step), strict=True)
+    residuals = (some - centres.index_select(0, homes) for some, homes in blocks)
+    ends = torch.cat([torch.stack([block.amin(0), block.amax(0)]) for block in residuals])
+    index.by_residual = False
+    index.train(torch.stack([ends.amin(0), ends.amax(0) + 1e-6]).cpu().numpy())
+    index.by_residual = codec != "Flat"
     assigned = lists.cpu().numpy()  # named, since FAISS holds only its address
     index.add_core(len(vectors), faiss.swig_ptr(vectors), None, faiss.swig_ptr(assigned))
     return index
@@ -108,7 +115,7 @@ def _from_factory(vectors: np.ndarray, truth: "_Truth", factory: str, recall: fl
     try:
         index.train(vectors)
         index.add(vectors)
-        built = truth.tune(index, factory, 1, recall)
+        built = truth.tune(index, factory, range(min(1, most_effort(index)), most_effort(index) + 1), recall)
         index.search(vectors[:1], 1, params=parameters(index, built.effort, faiss.IDSelectorAll()))
     except RuntimeError as error:
         raise InputError(
@@ -116,7 +123,8 @@ def _from_factory(vectors: np.ndarray, truth: "_Truth", factory: str, recall: fl
         ) from None
     if built.recall < recall:
         raise InputError(
-            f'index.factory "{factory}" reaches a recall of {built.recall:.3f} at most, and index.recall is {recall}. Change one of them.'
+            f'index.factory "{factory}" reaches a recall of {built.recall:.3f} at most, '
+            f"and index.recall is {recall}. Change one of them."
         )
     return built
 
@@ -138,16 +146,15 @@ class _Truth:
         ranks = (self.queries @ centres.T).argsort(dim=1, descending=True).argsort(dim=1).gather(1, lists[self.best])
         return int(ranks.float().quantile(1 - 0.4 * (1 - recall))) + 1
 
-    def tune(self, index: Any, factory: str, effort: int, target: float) -> Built:
-        """Raises the effort until recall is above the target by more than its sampling error."""
-        most, asked = most_effort(index), self.queries.cpu().numpy()
+    def tune(self, index: Any, factory: str, efforts: range, target: float) -> Built:
+        """Raises the effort until recall is surely above the target."""
+        effort, most, asked = efforts.start, efforts[-1], self.queries.cpu().numpy()
         while True:
-            effort = min(effort, most)
             found = torch.from_numpy(index.search(asked, K, params=parameters(index, effort))[1]).to(self.rows.device)
             # By score rather than by row, so that one of several equal rows is as good as another.
             scores = (self.rows[found] * self.queries[:, None]).sum(2)
             recalls = ((scores >= self.scores[:, -1:] - 1e-6) & (found >= 0)).float().mean(1)
-            sure = float(recalls.mean() - 2 * recalls.std().nan_to_num() / len(recalls) ** 0.5)
-            if sure >= target or effort == most:
-                return Built(index, factory, effort, round(float(recalls.mean()), 4))
-            effort = math.ceil(1.4 * effort)
+            sure = float(recalls.mean() - 3 * recalls.std().nan_to_num() / len(recalls) ** 0.5) >= target
+            if sure or effort == most:
+                return Built(index, factory, effort, round(float(recalls.mean()), 4), sure)
+            effort = min(most, math.ceil(1.4 * effort))

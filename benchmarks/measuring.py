@@ -1,0 +1,74 @@
+"""Timing commands, watching their memory, and printing the results."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+UCAN = [sys.executable, "-m", "ucan_dist"]
+
+
+def markdown(table):
+    """From {row: {column: cell}}."""
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[name, *(str(row.get(column, "")) for column in columns)] for name, row in table.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def stay_on_loopback():
+    """For a Ray or an S3 client that a benchmark starts itself. Call it before importing either."""
+    home = Path(tempfile.mkdtemp(prefix="bench"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # without it, a Ray head queries cloud metadata addresses
+    os.environ.update(HOME=str(home), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", AWS_EC2_METADATA_DISABLED="true")
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled://", AWS_REGION="us-east-1")
+    os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummysecret")
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    private_gib: float
+    """The peak of the anonymous memory of the command and all that it started (Linux)."""
+    stdout: str
+
+
+def timed(*command):
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as stdout, subprocess.Popen(list(map(str, command)), stdout=stdout) as process:
+        while process.poll() is None:
+            peak = max(peak, _private_bytes(process.pid))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, command))} ended with {process.returncode}")
+        stdout.seek(0)
+        return Timed(time.perf_counter() - began, peak / 2**30, stdout.read())
+
+
+def best_of(repeats, action):
+    """Seconds."""
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _private_bytes(root):
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[path.parent.name] = path.read_text().rpartition(")")[2].split()[1]
+    family, pages = [str(root)], 0
+    for pid in family:
+        family += [child for child, parent in parents.items() if parent == pid]
+        with contextlib.suppress(OSError):
+            _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
+            pages += int(resident) - int(shared)
+    return pages * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,114 @@
+"""Whole commands on made-up input: a default run, `align.reuse`, the plain pipeline, a refresh, and searches.
+
+    python benchmarks/pipeline.py FOLDER --rows 2e6 [--steps train reuse plain refresh search export]
+
+FOLDER is scratch space for about three times the input. `--alignment` names an output to reuse in place of `train`.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import faiss
+import numpy as np
+import pyarrow as pa
+from large_input import add_shape_options, shape, write_input
+from measuring import UCAN, best_of, markdown, timed
+
+import ucan_dist
+
+STEPS = ("train", "reuse", "plain", "refresh", "search", "export")
+
+
+def row(result, output=None):
+    cells = {"seconds": f"{result.seconds:.1f}", "private GiB": f"{result.private_gib:.1f}"}
+    if output:
+        report = ucan_dist.load(output).report
+        cells["recall@10"] = f"{min(one.recall for one in report.domains.values()):.3f}"
+        cells["stages"] = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in report.seconds.items())
+    return cells
+
+
+def batched_search(output, queries=2_000):
+    """Through the Python API by id, against FAISS alone on the same shards, handed the query vectors."""
+    release = ucan_dist.load(output)
+    source, within = release.domains[:2]
+    ids = first_ids(release, source, queries)
+    shards = [(faiss.read_index(release.folder.path(one.index_file)), one) for one in release.manifest.shards[within]]
+    own = faiss.read_index(release.folder.path(release.manifest.shards[source][0].index_file))
+    vectors = own.reconstruct_n(0, len(ids))
+    vectors[:, release.manifest.dimension :] = 0
+    if release.manifest.ranking == "csls":
+        vectors[:, release.manifest.dimension] = -1
+
+    def bare():
+        heap = faiss.ResultHeap(len(vectors), 10, keep_max=True)
+        for index, shard in shards:
+            parameters = faiss.SearchParametersIVF(nprobe=shard.effort) if shard.effort else None
+            heap.add_result(*index.search(vectors, 10, params=parameters))
+        heap.finalize()
+
+    theirs, ours = best_of(5, bare), best_of(5, lambda: release.search_many(ids, within))
+    single = best_of(3, lambda: [release.search(one, within) for one in ids[:200]]) / len(ids[:200])
+    return {
+        f"{len(ids):,} queries, bare FAISS": {"seconds": f"{theirs:.3f}"},
+        f"{len(ids):,} queries, `search_many`": {"seconds": f"{ours:.3f}"},
+        "one `search` on an open release": {"seconds": f"{single:.4f}"},
+    }
+
+
+def first_ids(release, domain, count):
+    rows = pa.ipc.open_file(release.folder.path(release.manifest.shards[domain][0].rows_file)).read_all()
+    return rows["id"][:count].to_pylist()
+
+
+def main(options):
+    folder, table = options.folder, {}
+    source, trained, output = folder / "input", options.alignment or folder / "trained", folder / "reused"
+    if not source.exists():
+        write_input(source, **shape(options))
+    run = [*UCAN, "run", "--input", source, "--keep", "category", *(f"--set={one}" for one in options.set)]
+    reuse = [*run, "--output", output, "--set", f"align.reuse={trained}"]
+    if "train" in options.steps:
+        table["default run"] = row(timed(*run, "--output", trained, "--fresh"), trained)
+    if "reuse" in options.steps:
+        shutil.rmtree(output, ignore_errors=True)
+        table["run with `align.reuse`"] = row(timed(*reuse), output)
+        table["the same again"] = row(timed(*reuse))
+    if "plain" in options.steps:
+        result = timed(sys.executable, Path(__file__).with_name("plain_pipeline.py"), source, trained, folder / "plain")
+        found = json.loads((folder / "plain" / "result.json").read_text())
+        stages = f"apply {found['apply']:.1f}, index {found['index']:.1f}"
+        table["plain pipeline"] = row(result) | {"recall@10": f"{found['recall']:.3f}", "stages": stages}
+        shutil.rmtree(folder / "plain")
+    output = output if output.exists() else trained
+    if "search" in options.steps:
+        release = ucan_dist.load(output)
+        query = first_ids(release, release.domains[0], 1)[0]
+        table["`ucan search`"] = row(timed(*UCAN, "search", output, query, "--within", release.domains[1]))
+        table["`ucan report`"] = row(timed(*UCAN, "report", output))
+        table["`ucan run --dry-run`"] = row(timed(*run, "--output", folder / "none", "--dry-run"))
+        table |= batched_search(output)
+    if "export" in options.steps:
+        domains = ucan_dist.load(output).domains
+        shutil.rmtree(folder / "export", ignore_errors=True)
+        export = ["export", output, "--from", domains[0], "--within", domains[1], "--to", folder / "export"]
+        table["`ucan export` of one domain"] = row(timed(*UCAN, *export))
+    if "refresh" in options.steps:
+        files = len(list(source.iterdir()))
+        changed = np.random.default_rng(0).choice(files, max(1, files // 100), replace=False)
+        write_input(source, **shape(options), only=changed, seed=1)
+        table[f"refresh after {len(changed)} of {files} files changed"] = row(timed(*reuse), output)
+    print(markdown(table))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    parser.add_argument("--alignment", type=lambda text: Path(text).resolve())
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    add_shape_options(parser)
+    main(parser.parse_args())

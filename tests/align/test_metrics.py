@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from made_up import tensor, unit
+from scipy.linalg import polar
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import roc_auc_score
+from sklearn.neural_network import MLPClassifier
+
+from ucan_dist.align.linear import Spectrum, gaussian_transport, nearest_rotation
+from ucan_dist.metrics.clusters import assign
+from ucan_dist.metrics.neighbours import nearest
+from ucan_dist.metrics.probes import Side, label_placements, probe_domains
+from ucan_dist.metrics.retrieval import Quiz
+
+
+def side(rows):
+    held_out, studied = tensor(rows[:1000]), tensor(rows[1000:])
+    return Side(held_out, held_out.new_ones(len(held_out)), studied, studied.new_ones(len(studied)))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_stacked_probes_agree_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    base, same, shifted, stretched = rng.normal(size=(4, 2500, 8))
+    others = [same, shifted + 0.3, stretched * np.array([2.5, 0.4, 1, 1, 1, 1, 1, 1])]
+    found = probe_domains([(side(base), side(other)) for other in others])
+    for other, hiding in zip(others, found, strict=True):
+        train, test = np.concatenate([base[1000:], other[1000:]]), np.concatenate([base[:1000], other[:1000]])
+        linear, nonlinear = (
+            roc_auc_score(np.repeat([0, 1], 1000), model.fit(train, np.repeat([0, 1], 1500)).predict_proba(test)[:, 1])
+            for model in (LinearDiscriminantAnalysis(), MLPClassifier((64,), max_iter=60, random_state=0))
+        )
+        assert hiding.linear == pytest.approx(linear, abs=0.04)
+        assert hiding.nonlinear == pytest.approx(max(linear, nonlinear), abs=0.04)
+    assert found[2].linear < 0.56 < 0.75 < found[2].nonlinear
+    assert probe_domains([(side(base), side(others[2]))])[0].nonlinear == pytest.approx(found[2].nonlinear, abs=0.005)
+
+
+def test_label_placements_average_to_each_class_auc():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(4, size=300)
+    scores = (rng.normal(size=(300, 4)) + np.eye(4)[labels]).round(1)
+    shares = label_placements(tensor(scores), tensor(labels).long()).cpu().numpy()
+    for label in range(4):
+        assert shares[labels == label].mean() == pytest.approx(roc_auc_score(labels == label, scores[:, label]))
+
+
+@pytest.mark.parametrize(("rows", "k"), [(5, 10), (200, 1), (1003, 10), (4099, 3)])
+def test_nearest_equals_a_full_sort(rows, k):
+    rng = np.random.default_rng(rows)
+    queries, pool, penalty = rng.normal(size=(700, 6)), rng.normal(size=(rows, 6)), rng.normal(size=rows)
+    scores, _ = nearest(tensor(queries), tensor(pool), k, tensor(penalty))
+    np.testing.assert_allclose(scores.cpu(), -np.sort(penalty - queries @ pool.T)[:, :k], atol=1e-5)
+
+
+def test_assign_finds_the_nearest_centre():
+    rng = np.random.default_rng(0)
+    rows, centres = unit(rng.normal(size=(3000, 24))), unit(rng.normal(size=(300, 24)))
+    cosines = rows @ centres.T
+    assert (cosines.max(1) - cosines[np.arange(3000), assign(tensor(rows), tensor(centres)).cpu()]).max() < 0.01
+
+
+def test_nearest_rotation_equals_the_polar_factor():
+    matrices = np.random.default_rng(0).normal(size=(5, 32, 32))
+    np.testing.assert_allclose(nearest_rotation(tensor(matrices), 14).cpu(), [polar(m)[0] for m in matrices], atol=2e-3)
+
+
+def test_transport_gives_one_covariance_the_other():
+    ours, theirs = (tensor(np.cov(rows)) for rows in np.random.default_rng(0).normal(size=(2, 6, 20)))
+    matrix = gaussian_transport(Spectrum(ours), Spectrum(theirs))
+    torch.testing.assert_close(matrix.T @ ours @ matrix, theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(matrix, matrix.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("meaningless", ["queries", "pool"])
+def test_the_p_value_holds_when_one_side_is_meaningless(meaningless):
+    """Clustered queries share their hits, which a test that treats them as independent takes for evidence."""
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(200):
+        centres, labels = rng.normal(size=(4, 8)), rng.integers(4, size=(2, 120))
+        queries, pool = (tensor(unit(centres[side] + 0.1 * rng.normal(size=(120, 8)))) for side in labels)
+        assert Quiz(tensor(labels[0]).long(), pool, tensor(labels[1]).long()).p_value(queries) < 1e-6
+        rng.shuffle(labels[int(meaningless == "pool")])
+        p_values.append(Quiz(tensor(labels[0]).long(), pool, tensor(labels[1]).long()).p_value(queries))
+    assert np.mean(np.array(p_values) < 0.05) <= 0.05

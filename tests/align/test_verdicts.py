@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from made_up import cities, rotation, samples, tensor, translations
+
+import ucan_dist
+from ucan_dist.align.exam import Scores
+from ucan_dist.align.maps import DomainMap
+from ucan_dist.align.search import Search
+from ucan_dist.align.selection import choose
+from ucan_dist.align.settings import START_ALONE, Setting, trial_settings
+from ucan_dist.align.stack import Stack, Trial
+from ucan_dist.config import Align
+from ucan_dist.metrics.estimate import Estimate
+from ucan_dist.metrics.probes import Hiding
+
+NONSENSE = ["noise", "shuffled source", "shuffled target", "unrelated", "unique labels"]
+
+
+def nonsense(kind, seed):
+    """One target and three sources, between which no map can make retrieval right."""
+    rng = np.random.default_rng(seed)
+    sizes = {"t": 900, "a": 800, "b": int(rng.integers(200, 500)), "c": int(rng.integers(100, 200))}
+    vectors, domains, labels = cities(sizes, int(rng.choice([8, 24, 64])), seed)
+    source = domains != "t"
+    if kind == "noise":
+        vectors[source] = rng.normal(size=vectors[source].shape)
+    elif kind == "shuffled source":
+        labels[source] = rng.permutation(labels[source])
+    elif kind == "shuffled target":
+        labels[~source] = rng.permutation(labels[~source])
+    elif kind == "unrelated":
+        vectors[source] = translations(source.sum(), vectors.shape[1], rng)[0][: source.sum()]
+    else:
+        labels = np.concatenate([rng.permutation(size) for size in sizes.values()])
+    return vectors, domains, labels
+
+
+@pytest.mark.parametrize("kind", NONSENSE)
+def test_nonsense_is_never_verified(kind):
+    """Sixty sources in all. The anchored start and the label term are forced, as they do most to fit noise."""
+    verdicts = []
+    for seed in range(4):
+        vectors, domains, labels = nonsense(kind, seed)
+        alignment = ucan_dist.fit(vectors, domains, {"label": labels}, start="anchored", alpha=3, steps=60, hidden=64)
+        verdicts += [alignment.domains[name].verdict for name in "abc"]
+    assert "verified" not in verdicts
+    assert "failed" in verdicts
+
+
+def close(stack, start):
+    opening = stack.open()
+    opening.starts["s"] = replace(opening.starts["s"], trial=start, final=start)
+    return stack.close(opening, {"s": Trial(START_ALONE)}, {"s": Trial(START_ALONE)})["s"].report
+
+
+@pytest.fixture(scope="module")
+def stack():
+    vectors, domains, labels = cities({"t": 1500, "s": 1200})
+    target, source = samples(vectors, domains, {"category": labels})
+    return Stack([source], target, Align())
+
+
+def test_only_the_right_map_is_verified(stack):
+    right = stack.open().starts["s"].final
+    turn = tensor(rotation(np.random.default_rng(0), 16))
+    assert close(stack, right).verdict == "verified"
+    assert close(stack, DomainMap(0 * right.matrix, right.bias)).verdict == "failed"
+    assert close(stack, DomainMap(right.matrix @ turn, right.bias @ turn)).verdict == "failed"
+
+
+def test_a_map_that_is_worse_than_raw_fails_though_above_chance():
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(6, size=3000)
+    vectors = 3 * np.eye(12)[kinds] + 0.5 * rng.normal(size=(3000, 12))
+    target, source = samples(vectors, np.repeat(["t", "s"], 1500), {"kind": kinds})
+    swapped = tensor(np.eye(12)[[1, 0, *range(2, 12)]])
+    report = close(Stack([source], target, Align()), DomainMap(swapped, tensor(np.zeros(12))))
+    assert report.after.precision > 3 * report.after.chance
+    assert report.verdict == "failed"
+    assert "raw" in report.reason
+
+
+def test_without_labels_a_visible_domain_fails_and_a_hidden_one_is_unverified():
+    vectors, domains, _ = cities({"t": 900, "s": 700})
+    assert ucan_dist.fit(vectors, domains, start="none", steps=0).domains["s"].verdict == "failed"
+    hidden = ucan_dist.fit(vectors, domains, start="centre", steps=0).domains["s"]
+    assert hidden.verdict == "unverified"
+    assert "Keep a column" in hidden.reason
+
+
+def test_a_map_that_collapses_late_gives_way_to_the_one_before(stack):
+    opening = stack.open()
+    winners = stack.try_out(opening, {"s": Trial(Setting(hidden=32, steps=40))}, 20)
+    state = winners["s"].state
+    for ruin in (100.0, float("nan")):
+        ruined = replace(winners["s"], state=replace(state, average=(*state.average[:-1], state.average[-1] + ruin)))
+        fitted = stack.close(opening, winners, {"s": ruined})["s"]
+        assert fitted.report.verdict == "verified"
+        torch.testing.assert_close(fitted.map.layers, state.average)
+
+
+def test_a_trial_that_diverges_is_never_chosen():
+    vectors, domains, labels = cities({"t": 900, "s": 700})
+    report = ucan_dist.fit(vectors, domains, {"c": labels}, alpha=20, learning_rate=[1e30, 1e-3], steps=40).domains["s"]
+    assert report.setting["learning_rate"] == 1e-3
+    alone = ucan_dist.fit(vectors, domains, {"c": labels}, alpha=20, learning_rate=1e30, steps=40)
+    assert alone.domains["s"].alpha is None
+    assert np.isfinite(alone.transform(vectors, domains)).all()
+
+
+def scores(rng, rows, precision, auc):
+    error = (auc * (1 - auc) / 3 * 2 / rows) ** 0.5
+    seen = auc + error * rng.normal()
+    hits = Estimate.over_rows(torch.tensor(rng.binomial(10, precision, rows) / 10, dtype=torch.float32))
+    return Scores(hits, 0.1, hiding=Hiding(0.5, seen, error))
+
+
+def test_on_few_rows_the_winner_is_not_noise():
+    rng = np.random.default_rng(0)
+    winners = [choose([scores(rng, 15, 0.5, 0.7) for _ in range(4)]) for _ in range(200)]
+    assert winners.count(0) > 170
+
+
+def test_hiding_wins_unless_it_costs_meaning():
+    rng = np.random.default_rng(0)
+    assert choose([scores(rng, 2000, *one) for one in ((0.5, 0.9), (0.49, 0.7), (0.3, 0.5))]) == 1
+    assert choose([None, None]) is None
+
+
+def test_each_domain_drops_its_own_poor_trials_and_gets_its_own_winner():
+    rng, settings = np.random.default_rng(0), trial_settings(Align(alpha={"low": 1, "high": 100}, trials=12))
+    best, search, entered = {"a": 3, "b": 9}, Search(settings, ["a", "b"]), []
+    for _, entrants in search.rounds():
+        entered.append(sum(map(len, entrants.values())))
+        for trial, names in entrants.items():
+            search.report(trial, {name: scores(rng, 5000, 0.5, 0.55 if best[name] == trial else 0.8) for name in names})
+    assert entered == [24, 8]
+    assert {name: search.winner(name) for name in best} == best
+
+
+def test_the_budget_bounds_the_settings_and_ranges_are_covered():
+    assert len(trial_settings(Align(alpha=[1, 2, 3], noise=[0, 0.5]))) == 6
+    assert len(set(trial_settings(Align(alpha=[1, 2, 3], noise=[0, 0.1, 0.5], hidden=[32, 64], trials=5)))) == 5
+    alphas = sorted(one.alpha for one in trial_settings(Align(alpha={"low": 0.1, "high": 1000}, trials=4)))
+    assert [int(np.floor(np.log10(alpha))) for alpha in alphas] == [-1, 0, 1, 2]
