@@ -20,7 +20,8 @@ class Spectrum:
         values = values.clamp(min=0)
         self.values = values + torch.as_tensor(floor).to(values)[..., None] * values.mean(-1, keepdim=True) + 1e-12
 
-    def power(self, exponent: float) -> Tensor:
+    def power(self, exponent: Tensor | float) -> Tensor:
+        """One exponent for all, or one for each matrix, shaped (..., 1, 1)."""
         return (self.vectors * self.values[..., None, :] ** exponent) @ self.vectors.mT
 
     def shape(self) -> Tensor:

@@ -18,12 +18,12 @@ class Setting:
     alpha: float = 20
     beta: float = 1
     pairwise: float = 0
-    label_pull: float = 1.5
+    label_pull: float = 1.2
     noise: float = 0.2
     learning_rate: float = 2e-3
     hidden: int = 128
     batch: int = 256
-    steps: int = 1_800
+    steps: int = 1_500
     plain: bool = False
     """The papers' game: a generator from scratch, a constant learning rate, and no averaging of weights."""
     saturating: bool = False

@@ -17,7 +17,7 @@ SHAPE_PULL = 1.0
 SHAPE_STEPS = 16
 ANCHOR_SHARE = 0.5
 MEAN_PULL = 0.5
-RESHAPING = 2 / 3
+RESHAPING = 0.7
 OFF_CENTRE = 0.05
 
 
@@ -83,14 +83,15 @@ class Starts:
         They are matched after whitening, which lines up the two domains' label classifiers and not just their
         loudest directions. Directions that they leave free stay where they are, unless the target varies far more or
         less along them: those turn toward directions of like variance, which spares the game from bending them.
-        Most of the remaining difference in covariance is then taken out.
+        A share of the remaining difference in covariance is then taken out, the larger the more rows there are.
         """
         cross = self._whitened(self.anchor_moments())
         fixed = cross + MEAN_PULL * self._means_meeting() + IDENTITY_PULL * self.identity
         rotation, our_shape, their_shape = nearest_rotation(fixed), self.ours.shape(), self.theirs.shape()
         for _ in range(shape_steps):
             rotation = nearest_rotation(fixed + SHAPE_PULL * our_shape @ rotation @ their_shape)
-        return self._rescaled(self.ours.power(-RESHAPING / 2) @ rotation @ self.theirs.power(RESHAPING / 2))
+        share = (RESHAPING * self.rows / (self.rows + len(rotation[0])))[:, None, None]
+        return self._rescaled(self.ours.power(-share / 2) @ rotation @ self.theirs.power(share / 2))
 
     def anchor_moments(self) -> Tensor:
         means = zip(self.evidence, self.our_mean, self.their_mean, strict=True)
