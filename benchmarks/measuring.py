@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,20 +35,21 @@ class Timed:
     seconds: float
     private_gib: float
     """The peak of the anonymous memory of the command and all that it started (Linux)."""
-    stdout: str
 
 
 def timed(*command):
-    began, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as stdout, subprocess.Popen(list(map(str, command)), stdout=stdout) as process:
-        while process.poll() is None:
-            peak = max(peak, _private_bytes(process.pid))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.5)
-        if process.returncode:
-            sys.exit(f"{' '.join(map(str, command))} ended with {process.returncode}")
-        stdout.seek(0)
-        return Timed(time.perf_counter() - began, peak / 2**30, stdout.read())
+    began, peaks, over = time.perf_counter(), [0], threading.Event()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+
+        def watch():
+            while not over.wait(0.25):
+                peaks.append(_private_bytes(process.pid))
+
+        threading.Thread(target=watch, daemon=True).start()
+    over.set()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} ended with {process.returncode}")
+    return Timed(time.perf_counter() - began, max(peaks) / 2**30)
 
 
 def best_of(repeats, action):

@@ -32,7 +32,7 @@ def row(result, output=None):
 
 
 def batched_search(output, queries=2_000):
-    """Through the Python API by id, against FAISS alone on the same shards, handed the query vectors."""
+    """Through the Python API, against FAISS alone on the same shards, handed the query vectors."""
     release = ucan_dist.load(output)
     source, within = release.domains[:2]
     ids = first_ids(release, source, queries)
@@ -50,11 +50,14 @@ def batched_search(output, queries=2_000):
             heap.add_result(*index.search(vectors, 10, params=parameters))
         heap.finalize()
 
-    theirs, ours = best_of(5, bare), best_of(5, lambda: release.search_many(ids, within))
+    theirs, ours = best_of(15, bare), best_of(15, lambda: release.search_many(ids, within))
+    arrow_ids, queries = pa.array(ids), vectors[:, : release.manifest.dimension]
+    given = best_of(15, lambda: release.search_aligned(arrow_ids, queries, source, within, 10))
     single = best_of(3, lambda: [release.search(one, within) for one in ids[:200]]) / len(ids[:200])
     return {
-        f"{len(ids):,} queries, bare FAISS": {"seconds": f"{theirs:.3f}"},
-        f"{len(ids):,} queries, `search_many`": {"seconds": f"{ours:.3f}"},
+        f"{len(ids):,} queries, bare FAISS": {"seconds": f"{theirs:.4f}"},
+        f"{len(ids):,} queries, `search_aligned` (the same vectors)": {"seconds": f"{given:.4f}"},
+        f"{len(ids):,} queries, `search_many` (by id)": {"seconds": f"{ours:.4f}"},
         "one `search` on an open release": {"seconds": f"{single:.4f}"},
     }
 

@@ -192,6 +192,7 @@ class Release:
                     pa.memory_map(self._locate(self.manifest.lookup[bucket])).read_buffer(), "<u8"
                 )
             some = np.flatnonzero(buckets == bucket)
+            some = some[hashes[some].argsort()]  # binary searches in order share their cache lines
             places, domains = keys.domains_holding(self._buckets[bucket], hashes[some], self._domain_hashes)
             asked.append(some[places])
             homes.append(domains)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ucan_dist.align.exam import Exam, with_hiding
+from ucan_dist.align.exam import Exam, Landed, with_hiding
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.overlap import Overlap
 from ucan_dist.align.sample import Sample
@@ -31,11 +31,8 @@ def assess(
     raw: Sequence[Result] | None = None,
 ) -> list[Result]:
     """With `maps` as None, of the raw vectors. Those results, as `raw`, are the base of the papers' 10% rule."""
-    landed = maps[target.domain](target.rows) if maps else target.rows
-    exams = [
-        Exam(one, target, landed, overlap, one.test, target.test)
-        for one, overlap in zip(sources, overlaps, strict=True)
-    ]
+    landed = Landed(target, maps[target.domain] if maps else None)
+    exams = [Exam(one, landed, overlap, one.test, target.test) for one, overlap in zip(sources, overlaps, strict=True)]
     mapped = [maps[one.domain](exam.rows) if maps else exam.rows for one, exam in zip(sources, exams, strict=True)]
     retrievals = [exam.retrievals(rows) for exam, rows in zip(exams, mapped, strict=True)]
     scores = with_hiding(

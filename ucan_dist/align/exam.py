@@ -16,7 +16,7 @@ from ucan_dist.metrics.probes import STUDY_ROWS, Hiding, Side, fit_label_probe, 
 from ucan_dist.metrics.retrieval import K, Quiz, Retrieval
 
 LEAST_ROWS = 8
-MOST_CLASSES = 64
+MOST_CLASSES = 128
 CLASS_ROWS = 10
 
 
@@ -41,23 +41,35 @@ class _Classifier:
     directions: Tensor
 
 
-class Exam:
-    """Source rows `ours`, against the target's rows `theirs`. `landed` is the whole target sample after its map."""
+class Landed:
+    """The target's sample after its map, with what all pairs' exams share."""
 
-    def __init__(
-        self, source: Sample, target: Sample, landed: Tensor, overlap: Overlap, ours: slice, theirs: slice
-    ) -> None:
+    def __init__(self, target: Sample, through: DomainMap | None) -> None:
+        self.target, self.rows = target, through(target.rows) if through else target.rows
+        self.probes: list[tuple[Tensor, Tensor]] = []
+        """For each label column, its frequent labels and the direction of each."""
+        for labels in target.labels[target.training].T:
+            classes, known = _frequent(labels), labels != UNKNOWN
+            rows = self.rows[target.training][known]
+            self.probes.append((classes, fit_label_probe(rows, labels[known], classes) if len(classes) else rows.T))
+
+
+class Exam:
+    """Source rows `ours`, against the target's rows `theirs`."""
+
+    def __init__(self, source: Sample, landed: Landed, overlap: Overlap, ours: slice, theirs: slice) -> None:
+        target = landed.target
         self.source, self.target, self.overlap = source, target, overlap
-        self.rows, self.landed, self.ours, self.theirs = source.rows[ours], landed, ours, theirs
+        self.rows, self.landed, self.ours, self.theirs = source.rows[ours], landed.rows, ours, theirs
         self.labels = source.labels[ours], target.labels[theirs]
         self.quizzes: list[tuple[Tensor, Quiz]] = []
         """For each label column that has enough rows: which rows ask, and what."""
         self.classifiers: list[_Classifier] = []
-        held_out = torch.zeros(len(landed), dtype=torch.bool, device=landed.device)
+        held_out = torch.zeros(len(target.rows), dtype=torch.bool, device=target.rows.device)
         held_out[theirs] = True
-        for our_labels, their_labels in zip(source.labels.T, target.labels.T, strict=True):
+        for our_labels, their_labels, probe in zip(source.labels.T, target.labels.T, landed.probes, strict=True):
             self._add_quiz(our_labels, ours, their_labels, held_out)
-            self._add_classifier(our_labels[ours], their_labels[target.training], landed[target.training])
+            self._add_classifier(our_labels[ours], *probe)
 
     def _add_quiz(self, our_labels: Tensor, ours: slice, their_labels: Tensor, held_out: Tensor) -> None:
         """A map can learn the target's training rows by heart, labels and all, so only held-out rows may answer.
@@ -72,12 +84,11 @@ class Exam:
             rows = normalize(self.landed[pool], dim=1)
             self.quizzes.append((asking, Quiz(asked[asking], rows, their_labels[pool])))
 
-    def _add_classifier(self, asked: Tensor, labels: Tensor, rows: Tensor) -> None:
-        classes = _frequent(labels[torch.isin(labels, asked)])
-        asking, known = torch.isin(asked, classes), labels != UNKNOWN
-        if len(classes) >= 2 and asking.sum() >= LEAST_ROWS:
-            directions = fit_label_probe(rows[known], labels[known], classes)
-            self.classifiers.append(_Classifier(asking, torch.searchsorted(classes, asked[asking]), directions))
+    def _add_classifier(self, asked: Tensor, classes: Tensor, directions: Tensor) -> None:
+        present, asking = torch.isin(classes, asked), torch.isin(asked, classes)
+        if present.sum() >= 2 and asking.sum() >= LEAST_ROWS:
+            columns = torch.searchsorted(classes[present], asked[asking])
+            self.classifiers.append(_Classifier(asking, columns, directions[:, present]))
 
     def retrievals(self, mapped: Tensor, corrected: bool = False) -> list[Retrieval]:
         """One for each label column that has enough rows; ranked by CSLS if `corrected`."""

@@ -48,7 +48,9 @@ def overlap_by_labels(source: Sample, target: Sample) -> Overlap | None:
         lacking = (their_counts == 0) & (our_counts * their_counts.sum() / our_counts.sum() >= 3)
         expected = their_counts * our_counts[~lacking].sum() / their_counts.sum()
         # The root goes half of the way to the source's mix: the rest of a difference in mix is the domain showing.
-        ratio = torch.where((our_counts == 0) & (expected >= 3), 0, ((our_counts + 2) / (expected + 2)).sqrt()).clamp(max=20)
+        ratio = torch.where((our_counts == 0) & (expected >= 3), 0, ((our_counts + 2) / (expected + 2)).sqrt()).clamp(
+            max=20
+        )
         overlap = Overlap(
             so_far.source * _fill_in(source.rows, (~lacking).float()[our_codes], common[our_codes]),
             so_far.target * _fill_in(target.rows, ratio[their_codes], common[their_codes]),

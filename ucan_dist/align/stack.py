@@ -12,7 +12,7 @@ import torch
 
 from ucan_dist.align import baselines
 from ucan_dist.align.assessment import assess
-from ucan_dist.align.exam import Exam, Scores, pooled, with_hiding
+from ucan_dist.align.exam import Exam, Landed, Scores, pooled, with_hiding
 from ucan_dist.align.game import Game, Player, State, trained_map
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.overlap import Overlap, overlap_by_labels
@@ -61,6 +61,7 @@ class Stack:
         blind = not align.use_labels or align.method != "auto"
         self.target = target.without_labels() if blind else target
         self.sources = {source.domain: source.without_labels() if blind else source for source in sources}
+        self._landed: Landed | None = None
 
     @torch.no_grad()
     def open(self, search: bool = True, landing: DomainMap | None = None) -> Opening:
@@ -151,18 +152,22 @@ class Stack:
         self, opening: Opening, winners: Mapping[str, Trial], trained: Mapping[str, Trial]
     ) -> dict[str, DomainMap]:
         """The trained map, recentred if it can be. One that collapsed late gives way to what it was before."""
-        ends = {name: trained_map(opening.starts[name].final, one.setting, one.state) for name, one in trained.items()}
+        ends = {
+            name: trained_map(opening.starts[name].final, one.setting, one.state)
+            for name, one in trained.items()
+            if one.state
+        }
         recentred = {
             name: self._recentred(opening, name, one.to(self.device))
             for name, one in ends.items()
-            if one.layers and one.residual and len(self.sources[name].rows) >= RECENTRING_ROWS * len(one.bias)
+            if one.residual and len(self.sources[name].rows) >= RECENTRING_ROWS * len(one.bias)
         }
         end_scores, recentred_scores = (self._validate(opening, some, final=True) for some in (ends, recentred))
         maps = {}
         for name, winner in winners.items():
             start = opening.starts[name]
-            candidates = [recentred.get(name), ends[name], trained_map(start.trial, winner.setting, winner.state)]
-            choice = choose([recentred_scores.get(name), end_scores[name], winner.scores if winner.state else None])
+            candidates = [recentred.get(name), ends.get(name), trained_map(start.trial, winner.setting, winner.state)]
+            choice = choose([recentred_scores.get(name), end_scores.get(name), winner.scores if winner.state else None])
             maps[name] = (None if choice is None else candidates[choice]) or start.final
         return maps
 
@@ -176,18 +181,17 @@ class Stack:
             one = replace(one, layers=(*one.layers[:-1], one.layers[-1] + gap))
         return one
 
-    def _exam(self, opening: Opening, name: str, landed: torch.Tensor) -> Exam:
+    def _exam(self, opening: Opening, name: str) -> Exam:
+        self._landed = self._landed or Landed(self.target, opening.landing)
         source = self.sources[name]
-        return Exam(
-            source, self.target, landed, opening.starts[name].overlap, source.validation, self.target.validation
-        )
+        return Exam(source, self._landed, opening.starts[name].overlap, source.validation, self.target.validation)
 
     @torch.no_grad()
     def _validate(self, opening: Opening, maps: Mapping[str, DomainMap], final: bool) -> dict[str, Scores | None]:
         """None for a map that has diverged."""
-        landed, scores, sides = opening.landing(self.target.rows), {}, []
+        scores, sides = {}, []
         for name, one in maps.items():
-            exam, start = self._exam(opening, name, landed), opening.starts[name]
+            exam, start = self._exam(opening, name), opening.starts[name]
             started, mapped = (start.final if final else start.trial)(exam.rows), one(exam.rows)
             if mapped.isfinite().all() and all(layer.isfinite().all() for layer in one.layers):
                 counterparts = exam.counterparts(started, mapped) if start.paired else None
@@ -198,7 +202,7 @@ class Stack:
         return dict.fromkeys(maps) | dict(zip(scores, with_hiding(list(scores.values()), sides), strict=True))
 
     def _csls_gain(self, opening: Opening, name: str, winner: Trial) -> tuple[float, float] | None:
-        exam = self._exam(opening, name, opening.landing(self.target.rows))
+        exam = self._exam(opening, name)
         mapped = trained_map(opening.starts[name].trial, winner.setting, winner.state)(exam.rows)
         plain, corrected = (pooled([one.precision for one in exam.retrievals(mapped, flag)]) for flag in (False, True))
         if not (plain and corrected):

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ucan_dist.align.exam import Exam
+from ucan_dist.align.exam import Exam, Landed
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.matching import in_step, self_learn
 from ucan_dist.align.overlap import Overlap, overlap_by_geometry, overlap_by_labels
 from ucan_dist.align.rotation_search import LEAST_ROWS, Cloud, search_rotation
 from ucan_dist.align.sample import Sample
 from ucan_dist.align.selection import choose
-from ucan_dist.align.starts import Evidence, Starts, count_anchors
+from ucan_dist.align.starts import Evidence, KnownMoments, Starts, count_anchors
 from ucan_dist.config import Align
 
 CLOSER = 0.8
@@ -25,6 +25,9 @@ LEAST_TRANSPORT_ROWS = 30
 MATCH_ROWS = (2_500, 6_000, 14_000)
 """Self-learning matches this many of the best estimated rows, in turn."""
 MANY_ANCHORS = 200
+ENOUGH_ANCHORS = 8
+SMALL_ROWS = 500
+"""Where a small domain's many anchors show nothing, rows are lacking, and the rotation search lacks them too."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ def choose_starts(
 class _Chooser:
     def __init__(self, target: Sample, landing: DomainMap, align: Align) -> None:
         self.target, self.landing, self.align = target, landing, align
-        self.landed = landing(target.rows)
+        self.landed = Landed(target, landing)
+        self.known: KnownMoments = {}
 
     def open_case(self, source: Sample) -> _Case:
         """The starts that turn nothing come first: a rotation that labels do not ask for can only scramble meaning."""
@@ -100,7 +104,7 @@ class _Chooser:
             names if self.align.start == "auto" else [self.align.start],
             _folds(source),
             paired,
-            settled=paired or "overlap" in names,
+            settled=paired or "overlap" in names or (anchors >= ENOUGH_ANCHORS and len(source.rows) < SMALL_ROWS),
         )
 
     def search(self, case: _Case) -> bool:
@@ -126,7 +130,7 @@ class _Chooser:
         for place, case in enumerate(cases):
             if case.folds and len(case.names) > 1:
                 queries = slice(case.folds[0].start, case.folds[-1].stop)
-                exam = Exam(case.source, self.target, self.landed, case.overlap, queries, self.target.validation)
+                exam = Exam(case.source, self.landed, case.overlap, queries, self.target.validation)
                 if exam.quizzes or exam.classifiers:
                     exams[place] = exam
         wanted = [
@@ -162,7 +166,9 @@ class _Chooser:
                 Evidence.on(case.source, self.target, case.overlap, wanted[place][2])
                 for case, place in zip(cases, places, strict=True)
             ]
-            for place, one in zip(places, self._fit(name, cases, Starts(evidence, self.landing), effort), strict=True):
+            for place, one in zip(
+                places, self._fit(name, cases, Starts(evidence, self.landing, self.known), effort), strict=True
+            ):
                 maps[place] = one
         return maps
 

@@ -19,6 +19,7 @@ ANCHOR_SHARE = 0.5
 MEAN_PULL = 0.5
 RESHAPING = 0.7
 OFF_CENTRE = 0.05
+KnownMoments = dict[tuple[str, bool], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Evidence:
     target_weights: Tensor
     usable: Tensor
     """Which source rows are not held out, whether they overlap the target or not."""
+    name: tuple[str, bool]
+    """The source, and whether the target's validation rows are in."""
 
     @classmethod
     def on(cls, source: Sample, target: Sample, overlap: Overlap, held_out: slice | None = None) -> "Evidence":
@@ -41,7 +44,7 @@ class Evidence:
             theirs[target.validation] = 0
             if (usable * overlap.source).count_nonzero() > overlap.source[held_out].count_nonzero():
                 usable[held_out] = 0
-        return cls(source, target, usable * overlap.source, theirs, usable)
+        return cls(source, target, usable * overlap.source, theirs, usable, (source.domain, held_out is None))
 
 
 def target_map(target: Sample) -> DomainMap:
@@ -53,10 +56,15 @@ def target_map(target: Sample) -> DomainMap:
 class Starts:
     """The moments of many pairs, and the starts that follow from them. Each start lands in the target map's space."""
 
-    def __init__(self, evidence: Sequence[Evidence], landing: DomainMap) -> None:
+    def __init__(self, evidence: Sequence[Evidence], landing: DomainMap, known: KnownMoments | None = None) -> None:
+        """`known` saves the target's moments, which are the same for all of a source's folds and starts."""
         self.evidence, self.landing = evidence, landing
         ours = zip(*(moments(one.source.rows, one.source_weights) for one in evidence), strict=True)
-        theirs = zip(*(moments(one.target.rows, one.target_weights) for one in evidence), strict=True)
+        known = {} if known is None else known
+        for one in evidence:
+            if one.name not in known:
+                known[one.name] = moments(one.target.rows, one.target_weights)
+        theirs = zip(*(known[one.name] for one in evidence), strict=True)
         self.our_mean, our_covariance, self.rows = map(torch.stack, ours)
         self.their_mean, their_covariance, their_rows = map(torch.stack, theirs)
         # The fewer rows there are for each dimension, the closer both covariances are taken to be to a sphere's.

@@ -32,9 +32,8 @@ class OpenShard:
 
     @functools.cached_property
     def index(self) -> Any:
-        plain_lists = self.shard.factory.startswith("IVF") and self.shard.factory.endswith((",SQ8", ",SQfp16", ",Flat"))
-        flags = faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY if plain_lists else faiss.IO_FLAG_MMAP_IFC
-        return faiss.read_index(self.locate(self.shard.index_file), flags)
+        # IO_FLAG_MMAP maps inverted lists too, but then starts a pool of prefetching threads for every search.
+        return faiss.read_index(self.locate(self.shard.index_file), faiss.IO_FLAG_MMAP_IFC)
 
     @functools.cached_property
     def table(self) -> pa.RecordBatch:

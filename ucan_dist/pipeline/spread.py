@@ -16,6 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 WATCH_SECONDS = 2.0
+BLOCK_ITEMS = 5
 
 
 def as_tasks(
@@ -79,5 +80,7 @@ def _mapped(cluster: Cluster, work: Callable[[T], Any], items: Sequence[T], devi
     context.enable_progress_bars = context.print_on_execution_start = False
     with ray.data.DataContext.current(context):
         rows = [{"place": place, "item": pickle.dumps(item)} for place, item in enumerate(items)]
+        # A worker idles between two blocks for a good share of what one part takes, so a block holds several.
+        blocks = min(len(rows), max(2 * cluster.capacity.cpus, -(-len(rows) // BLOCK_ITEMS)))
         # By default, Ray Data would retry for ever a task that kills its worker.
-        return ray.data.from_items(rows, override_num_blocks=len(rows)).map(process, max_retries=RETRIES, **resources)
+        return ray.data.from_items(rows, override_num_blocks=blocks).map(process, max_retries=RETRIES, **resources)
