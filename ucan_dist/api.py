@@ -31,7 +31,10 @@ def fit(
     estimated, as a count of events does. `settings` are those of a run's `align` section, such as `alpha=3`.
     """
     from ucan_dist.align.arrays import fit_arrays
+    from ucan_dist.store.arrays import as_name
 
+    if settings.get("target") is not None:
+        settings["target"] = as_name(settings["target"])
     align = Align.checked(settings)
     if align.reuse:
         raise InputError("fit() always trains. To apply a stored alignment, use load(output).alignment.transform().")

@@ -1,5 +1,8 @@
 """Where torch work runs, and in which precision."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 
@@ -20,6 +23,18 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     # A CUDA graph would replay stale copies of the weights from autocast's cache.
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Undoes for a while the inference mode, autocast or default type that a caller may have set."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(best_device().type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def seeded(seed: int) -> torch.Generator:

@@ -16,7 +16,7 @@ from ucan_dist.index.library import check_install, index_width
 from ucan_dist.index.search import OpenShard, search_shards
 from ucan_dist.records import Report
 from ucan_dist.store import keys
-from ucan_dist.store.arrays import as_column, as_matrix, as_text
+from ucan_dist.store.arrays import as_column, as_matrix, as_name, as_text
 from ucan_dist.store.cache import local_path
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.manifest import DESCRIPTION, WEIGHTS
@@ -74,7 +74,7 @@ class Release:
         `where` maps a kept or filter column to a value, or to a list of them. `domain` says which row is meant if
         several domains have the id.
         """
-        return _hits(self._by_id(pa.array([str(id)]), within, k, where, domain), within)
+        return _hits(self._by_id(pa.array([as_name(id)]), within, k, where, domain), within)
 
     def search_vector(self, vector: ArrayLike, domain: str, within: str, k: int = 10, where: Where = None) -> list[Hit]:
         """`search` for a raw vector of `domain`, which need not be in the release."""
@@ -101,9 +101,12 @@ class Release:
         self, ids: pa.Array, vectors: np.ndarray, domain: str, within: str, k: int, where: Where = None
     ) -> pa.Table:
         """`search_many` for rows of `domain` whose aligned vectors are at hand."""
+        self.check_query(within, k, where)
         return _table(self._answer(vectors, np.full(len(ids), domain == within), ids, within, k, where))
 
     def check_query(self, within: str, k: int, where: Where) -> None:
+        if not isinstance(within, str):
+            raise InputError(f'Domains are named by text: give "{as_name(within)}".')
         if within not in self._shards:
             raise unknown("domain", within, self.domains)
         if not isinstance(k, int | np.integer) or not 1 <= k <= MAX_K:
@@ -153,7 +156,7 @@ class Release:
         hashes = hash_strings(ids)
         if domain is None:
             asked, homes = self._possible_homes(hashes)
-        elif domain in self._shards:
+        elif (domain := as_name(domain)) in self._shards:
             asked, homes = np.arange(len(ids)), np.full(len(ids), self.domains.index(domain))
         else:
             raise unknown("domain", domain, self.domains)

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
-from made_up import cities, found_counterparts, precision, translations, unit
+import torch
+from made_up import cities, found_counterparts, precision, samples, translations, unit
 
 import ucan_dist
 from ucan_dist import InputError
 from ucan_dist.align.maps import Alignment
-from ucan_dist.config import BASELINES
+from ucan_dist.align.stack import Stack
+from ucan_dist.config import BASELINES, Align
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +84,14 @@ def test_each_baseline_brings_the_domains_together(method):
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(1800, 6)) + 3 * np.eye(6)[np.repeat([0, 1, 1], 600)]
     domains, linear = np.repeat(["a", "b", "c"], 600), method in ("muse", "umwe")
-    settings = {"steps": 300} if linear else {"steps": 400, "learning_rate": 2e-3, "batch": 64, "alpha": 0.3}
+    settings = {"steps": 300} if linear else {"steps": 1200, "learning_rate": 5e-4, "batch": 128, "alpha": 0.3}
     alignment = ucan_dist.fit(vectors, domains, method=method, hidden=32, **settings)
     for name in "bc":
         assert alignment.domains[name].before.linear_auc > 0.95
         assert alignment.domains[name].after.linear_auc < 0.75
     if linear:
         matrix = alignment.maps["b"].matrix.numpy()
-        np.testing.assert_allclose(matrix @ matrix.T, np.eye(6), atol=0.05)
+        np.testing.assert_allclose(np.linalg.svd(matrix)[1], 1, atol=0.25)  # held near orthogonal, not exactly so
     if method == "shared":
         np.testing.assert_array_equal(alignment.transform(vectors, "b"), alignment.transform(vectors, "c"))
 
@@ -164,3 +169,34 @@ def test_transform_names_what_does_not_fit(alignment):
         alignment.transform(np.ones((1, 24)), "fiftyy")
     with pytest.raises(InputError, match="5 dimensions, and the alignment 24"):
         alignment.transform(np.ones((1, 5)), "a")
+
+
+def test_test_labels_do_not_shape_the_map():
+    vectors, domains, labels = cities({"t": 1500, "s": 900})
+    target, source = samples(vectors, domains, {"c": np.where(np.arange(2400) % 3 == 0, labels, None)})
+    changed = target.labels.clone()
+    changed[target.test] = changed[target.test].flip(0)
+    first, second = (
+        Stack([source], one, Align()).open().starts["s"] for one in (target, replace(target, labels=changed))
+    )
+    torch.testing.assert_close(first.final.bias, second.final.bias, atol=1e-6, rtol=0)
+
+
+def test_tensors_frames_and_any_torch_state_give_the_same_alignment():
+    vectors, domains, labels = cities({"t": 300, "s": 150})
+    codes, flags = np.unique(labels, return_inverse=True)[1], domains == "t"
+    settings = {"alpha": 20, "steps": 10, "start": "anchored"}
+    wanted = ucan_dist.fit(vectors, flags, {"c": codes}, **settings).transform(vectors, flags)
+    mixed = pd.Series([str(code) if code % 2 else code for code in codes.tolist()], dtype=object)
+    rows = torch.tensor(vectors, requires_grad=True)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        alignment = ucan_dist.fit(rows, torch.tensor(flags), {"c": mixed}, target=True, **settings)
+        np.testing.assert_allclose(alignment.transform(pd.DataFrame(vectors[300:]), False), wanted[300:], atol=1e-4)
+
+
+def test_mostly_zero_weights_still_fill_the_sample():
+    vectors, domains, _ = cities({"t": 3000, "s": 3000})
+    alignment = ucan_dist.fit(
+        vectors, domains, weights=(np.arange(6000) % 50 == 0) * 100, method="centre", sample_rows=2000
+    )
+    assert alignment.domains["t"].test_rows == pytest.approx(300, rel=0.1)

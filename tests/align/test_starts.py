@@ -104,7 +104,7 @@ def test_kept_columns_combine():
 def test_numbers_are_binned_and_codes_are_kept():
     rng = np.random.default_rng(7)
     kept = {"price": rng.random(400), "stars": rng.integers(5, size=400), "chain": rng.integers(10**6, size=400)}
-    kept["price"][:50] = np.nan
+    kept["price"] = np.array([None] * 40 + ["n/a"] * 10 + list(map(str, kept["price"][50:])))
     (sample,) = samples(rng.normal(size=(400, 4)), np.repeat("a", 400), kept)
     assert [len(column[column != UNKNOWN].unique()) for column in sample.labels.T] == [4, 5, 4, 400]
     assert (sample.labels[:, 0] == UNKNOWN).sum() == 50

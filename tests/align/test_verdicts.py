@@ -16,7 +16,7 @@ from ucan_dist.config import Align
 from ucan_dist.metrics.estimate import Estimate
 from ucan_dist.metrics.probes import Hiding
 
-NONSENSE = ["noise", "shuffled source", "shuffled target", "unrelated", "unique labels"]
+NONSENSE = ["noise", "shuffled source", "shuffled target", "unrelated", "copies", "unique labels"]
 
 
 def nonsense(kind, seed):
@@ -31,6 +31,10 @@ def nonsense(kind, seed):
         labels[source] = rng.permutation(labels[source])
     elif kind == "shuffled target":
         labels[~source] = rng.permutation(labels[~source])
+    elif kind == "copies":
+        picks = np.arange(len(vectors)) % 120 + 120 * np.unique(domains, return_inverse=True)[1]
+        vectors = rng.normal(size=(480, 64))[picks] + 1e-4 * rng.normal(size=(len(picks), 64))
+        labels = rng.integers(4, size=480)[picks]
     elif kind == "unrelated":
         vectors[source] = translations(source.sum(), vectors.shape[1], rng)[0][: source.sum()]
     else:
@@ -40,14 +44,14 @@ def nonsense(kind, seed):
 
 @pytest.mark.parametrize("kind", NONSENSE)
 def test_nonsense_is_never_verified(kind):
-    """Sixty sources in all. The anchored start and the label term are forced, as they do most to fit noise."""
+    """72 sources in all. The anchored start and the label term are forced, as they do most to fit noise."""
     verdicts = []
     for seed in range(4):
         vectors, domains, labels = nonsense(kind, seed)
         alignment = ucan_dist.fit(vectors, domains, {"label": labels}, start="anchored", alpha=3, steps=60, hidden=64)
         verdicts += [alignment.domains[name].verdict for name in "abc"]
     assert "verified" not in verdicts
-    assert "failed" in verdicts
+    assert "failed" in verdicts or kind == "copies"  # which leave too few distinct rows to say
 
 
 def close(stack, start):

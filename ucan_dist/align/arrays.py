@@ -9,13 +9,14 @@ from ucan_dist.align.fitting import assemble, fit_samples, score_baseline
 from ucan_dist.align.maps import Alignment
 from ucan_dist.align.sample import make_sample
 from ucan_dist.config import Align, Baseline
-from ucan_dist.device import best_device
+from ucan_dist.device import best_device, plain_torch
 from ucan_dist.store.arrays import as_column, as_domains, as_matrix, group_rows
 from ucan_dist.store.domains import order_domains
 from ucan_dist.store.hashing import hash_vectors
 from ucan_dist.store.sampling import Drawn, as_weights, has_label, is_sampled, priorities, tally
 
 
+@plain_torch()
 def fit_arrays(
     vectors: Any, domains: Any, keep: Mapping[str, Any], weights: Any, align: Align, baselines: Sequence[Baseline]
 ) -> Alignment:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ucan_dist.device import best_device
+from ucan_dist.device import best_device, plain_torch
 from ucan_dist.errors import InputError, unknown
 from ucan_dist.metrics.neighbours import block_rows
 from ucan_dist.metrics.networks import forward
@@ -96,7 +96,7 @@ class Alignment:
             aligned[rows] = self.apply(name, matrix, rows, np.empty((len(rows), matrix.shape[1]), np.float32))
         return aligned
 
-    @torch.no_grad()
+    @plain_torch()
     def apply(self, domain: str, vectors: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         """Maps those `rows` of checked float32 `vectors` into `out`."""
         if vectors.shape[1] != self.dimension:
@@ -104,7 +104,7 @@ class Alignment:
         if domain not in self.maps:
             raise unknown("domain", domain, self.maps)
         device = best_device()
-        one, step = self.maps[domain].to(device), block_rows(8 * self.dimension, device)
+        one, step = self.maps[domain].to(device), block_rows(8 * max(self.dimension, 64), device)
         for first in range(0, len(rows), step):
             block = torch.from_numpy(vectors.take(rows[first : first + step], 0)).to(device)
             torch.from_numpy(out[first : first + step]).copy_(one(unit(block) if one.sphere else block))

@@ -52,8 +52,8 @@ def overlap_by_labels(source: Sample, target: Sample) -> Overlap | None:
             max=20
         )
         overlap = Overlap(
-            so_far.source * _fill_in(source.rows, (~lacking).float()[our_codes], common[our_codes]),
-            so_far.target * _fill_in(target.rows, ratio[their_codes], common[their_codes]),
+            so_far.source * _fill_in(source, (~lacking).float()[our_codes], common[our_codes]),
+            so_far.target * _fill_in(target, ratio[their_codes], common[their_codes]),
         )
     return (
         overlap
@@ -104,10 +104,12 @@ def _closest(queries: Tensor, rows: Tensor, k: int) -> Tensor:
     return nearest(queries, rows, k, rows.square().sum(1) / 2)[1]
 
 
-def _fill_in(rows: Tensor, values: Tensor, known: Tensor) -> Tensor:
-    if known.any() and not known.all():
+def _fill_in(sample: Sample, values: Tensor, known: Tensor) -> Tensor:
+    """Only fitting rows lend their values, so that no test label shapes a map."""
+    lenders = (known[sample.fitting].nonzero()[:, 0] + sample.test_rows)[:GRAPH_ROWS]
+    if len(lenders) and not known.all():
         values = values.clone()
-        values[~known] = values[known][nearest(rows[~known], rows[known][:GRAPH_ROWS], 5)[1]].mean(1)
+        values[~known] = values[lenders][nearest(sample.rows[~known], sample.rows[lenders], 5)[1]].mean(1)
     return values
 
 

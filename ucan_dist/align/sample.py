@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from ucan_dist.align.copies import first_copies
 from ucan_dist.align.maps import unit
 from ucan_dist.config import Align
 from ucan_dist.store.arrays import as_text
 from ucan_dist.store.hashing import hash_strings, scramble
+from ucan_dist.store.input.vectors import NUMBER, is_number, is_text
 from ucan_dist.store.sampling import Drawn
 
 UNKNOWN = -1
@@ -72,7 +74,7 @@ def label_bins(target: Drawn) -> dict[str, np.ndarray]:
     for name, column in target.kept.items():
         numbers = _numbers(column)
         numbers = numbers[np.isfinite(numbers)]
-        if len(np.unique(numbers)) > MOST_CODES:
+        if len(np.unique(numbers)) > MOST_CODES and len(numbers) > 0.9 * (len(column) - column.null_count):
             edges[name] = np.unique(np.quantile(numbers, np.arange(1, BINS) / BINS))
     return edges
 
@@ -92,25 +94,40 @@ def make_sample(domain: str, drawn: Drawn, target: Drawn, align: Align, device: 
     count = len(drawn.keys)
     order = np.argsort(scramble(scramble(drawn.keys) + np.uint64(align.seed)), kind="stable")
     rows = torch.from_numpy(drawn.vectors[order]).to(device)
-    labels = np.stack(columns, 1)[order] if columns else np.empty((count, 0), np.int64)
-    held_out = min(int(HELD_OUT_SHARE * count), MOST_HELD_OUT)
+    rows = unit(rows) if align.normalise else rows
+    places, test_rows, validation_rows = _split(first_copies(rows.cpu().numpy()))
+    order = order[places]
+    labels = np.stack(columns, 1)[order] if columns else np.empty((len(order), 0), np.int64)
     return Sample(
         domain,
-        unit(rows) if align.normalise else rows,
+        rows[torch.from_numpy(places).to(device)],
         torch.from_numpy(labels).to(device),
         torch.from_numpy(drawn.keys[order].view(np.int64)),
         torch.from_numpy(_rank_weights(drawn.weights, count)[order]).to(device),
-        test_rows=held_out if count >= LEAST_ROWS_TO_TEST else 0,
-        validation_rows=held_out,
+        test_rows,
+        validation_rows,
     )
 
 
+def _split(firsts: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """Positions in the order test, validation, training, and the sizes of the first two.
+
+    A held-out row's copies are left out altogether: a map would learn it by heart from them, or a test count it twice.
+    """
+    distinct = np.unique(firsts)
+    validation_rows = min(int(HELD_OUT_SHARE * len(distinct)), MOST_HELD_OUT)
+    test_rows = validation_rows if len(distinct) >= LEAST_ROWS_TO_TEST else 0
+    held_out, grouped = distinct[: test_rows + validation_rows], np.argsort(firsts, kind="stable")
+    return np.concatenate([held_out, grouped[~np.isin(firsts[grouped], held_out)]]), test_rows, validation_rows
+
+
 def _numbers(column: pa.Array) -> np.ndarray:
-    """NaN for nulls, and for a column that is not numeric. Text files hold their numbers as text."""
-    try:
-        return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except pa.ArrowException:
+    """NaN for what is not a number. Text files hold their numbers as text, with a stray "n/a" among them."""
+    if is_text(column.type):
+        column = pc.if_else(pc.match_substring_regex(column, f"^{NUMBER}$"), column, None)
+    elif not is_number(column.type):
         return np.full(len(column), np.nan)
+    return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _rank_weights(weights: np.ndarray | None, count: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from ucan_dist.align import baselines
 from ucan_dist.align.assessment import assess
 from ucan_dist.align.exam import Exam, Landed, Scores, pooled, with_hiding
 from ucan_dist.align.game import Game, Player, State, trained_map
+from ucan_dist.align.linear import moments
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.overlap import Overlap, overlap_by_labels
 from ucan_dist.align.sample import UNKNOWN, Sample
@@ -27,8 +28,7 @@ from ucan_dist.device import fast_dtype
 from ucan_dist.records import DomainReport
 
 LEAST_ROWS_TO_TRAIN = 50
-RECENTRING_ROWS = 8
-"""For each dimension. With fewer, the gap between two means is mostly sampling error."""
+RECENTRING_TRUST = 0.3
 
 
 @dataclass(frozen=True)
@@ -158,9 +158,7 @@ class Stack:
             if one.state
         }
         recentred = {
-            name: self._recentred(opening, name, one.to(self.device))
-            for name, one in ends.items()
-            if one.residual and len(self.sources[name].rows) >= RECENTRING_ROWS * len(one.bias)
+            name: self._recentred(opening, name, one.to(self.device)) for name, one in ends.items() if one.residual
         }
         end_scores, recentred_scores = (self._validate(opening, some, final=True) for some in (ends, recentred))
         maps = {}
@@ -175,9 +173,12 @@ class Stack:
         """The noise that steadies the game also hides small shifts from it. The last bias takes them out."""
         evidence = Evidence.on(self.sources[name], self.target, opening.starts[name].overlap)
         ours, theirs = (weights / weights.sum() for weights in (evidence.source_weights, evidence.target_weights))
-        wanted = theirs @ opening.landing(self.target.rows)
+        wanted, covariance, _ = moments(opening.landing(self.target.rows), theirs)
+        # Where the target varies much, a few rows' mean is mostly sampling error. Where it is flat, any gap shows.
+        flat = RECENTRING_TRUST * len(evidence.source.rows) / len(wanted) * covariance.diagonal().mean() + 1e-12
+        trust = torch.linalg.inv(covariance / flat + torch.eye(len(wanted), device=self.device))
         for _ in range(3):
-            gap = (wanted - ours @ one(evidence.source.rows)) * len(wanted) ** 0.5
+            gap = (wanted - ours @ one(evidence.source.rows)) @ trust * len(wanted) ** 0.5
             one = replace(one, layers=(*one.layers[:-1], one.layers[-1] + gap))
         return one
 

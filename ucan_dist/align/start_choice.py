@@ -145,7 +145,9 @@ class _Chooser:
                 p_values = exam.p_values(mapped)
                 real = any(p_value is not None and p_value < BELIEVED for p_value in p_values)
                 telling |= real or None in p_values
-                scores.append(exam.label_scores(mapped) if real or name not in ("anchored", "self-learned") else None)
+                scores.append(
+                    exam.label_scores(mapped) if real or name not in ("anchored", "self-learned", "searched") else None
+                )
             if "self-learned" in case.names:
                 # It is tested on the anchors' own kind of label, so anchors alone must do clearly better to stay.
                 scores[-2 if choose(scores[-2:]) else -1] = None

@@ -18,8 +18,8 @@ from ucan_dist.store.sampling import Tally
 # Seconds on one core, from the benchmarks in docs/performance.md.
 FIXED_SECONDS = 8
 TRAINING_FIXED_SECONDS = 15
-SECONDS_PER_VALUE = 6e-8
-SECONDS_PER_WEIGHT_AND_ROW = 1e-10
+SECONDS_PER_VALUE = 9e-8
+SECONDS_PER_WEIGHT_AND_ROW = 1.6e-10
 WORKER_BYTES = 1.2e9
 
 

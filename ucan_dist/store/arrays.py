@@ -1,5 +1,6 @@
 """Arrays that Python callers hand in, checked and brought to the form that the rest of the package trusts."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def as_matrix(vectors: Any, allow_zero: bool = False) -> np.ndarray:
     try:
         with np.errstate(over="ignore"):
             nested = getattr(vectors, "dtype", None) == np.dtype(object)
-            matrix = np.asarray(list(vectors) if nested else vectors, np.float32)
+            matrix = np.asarray(list(vectors) if nested else _untorched(vectors), np.float32, order="C")
     except (TypeError, ValueError) as error:
         raise InputError(f"The vectors are not rows of numbers of one length: {error}") from None
     if matrix.ndim != 2:
@@ -47,12 +48,33 @@ def as_matrix(vectors: Any, allow_zero: bool = False) -> np.ndarray:
 def as_column(values: Any, rows: int, name: str) -> pa.Array:
     """One value for each row, with None and NaN as null."""
     try:
-        column = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        column = values if isinstance(values, pa.Array | pa.ChunkedArray) else _to_arrow(_untorched(values))
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise InputError(f"The {name} should be one column of text or of numbers: {error}") from None
     if len(column) != rows:
         raise InputError(f"There are {rows:,} vectors and {len(column):,} {name}. Give one for each vector.")
     return plain(column)
+
+
+def _untorched(values: Any) -> Any:
+    """A torch tensor as an array, whatever its device, type or gradient."""
+    if not hasattr(values, "detach"):
+        return values
+    return (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
+
+
+def _to_arrow(values: Any) -> pa.Array:
+    """Values of mixed types, and intervals such as pandas' bins, become text."""
+    with contextlib.suppress(pa.ArrowException):
+        column = plain(pa.array(values, from_pandas=True))
+        if not isinstance(column.type, pa.BaseExtensionType):
+            return column
+    return pa.array([None if one is None or one != one else str(one) for one in values], pa.string())
+
+
+def as_name(value: Any) -> str:
+    """The text that a column of such ids or domains is given."""
+    return value if isinstance(value, str) else as_text(as_column([value], 1, "name"), "name")[0].as_py() or ""
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -79,7 +101,7 @@ def as_text(column: pa.Array, name: str) -> pa.Array:
 
 def as_domains(domains: Any, rows: int) -> pa.Array:
     if np.isscalar(domains):
-        return pa.repeat(str(domains), rows)
+        return pa.repeat(as_name(domains), rows)
     names = as_text(as_column(domains, rows, "domains"), "domains")
     if names.null_count:
         raise InputError(f"Row {pc.index(names.is_null(), True)} has no domain ({names.null_count:,} such rows).")

@@ -44,7 +44,7 @@ def has_label(kept: Iterable[pa.Array], rows: int) -> np.ndarray:
 
 def priorities(weights: np.ndarray | None, rows: int) -> np.ndarray:
     """A root of the weight, so that well estimated rows are favoured and the long tail is still seen."""
-    return np.ones(rows) if weights is None else weights**0.25 + 1e-3
+    return np.ones(rows) if weights is None else (1 + weights) ** 0.25
 
 
 def tally(groups: Mapping[str, np.ndarray], labelled: np.ndarray, priority: np.ndarray) -> dict[str, Tally]:
