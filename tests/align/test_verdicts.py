@@ -150,3 +150,18 @@ def test_the_budget_bounds_the_settings_and_ranges_are_covered():
     assert len(set(trial_settings(Align(alpha=[1, 2, 3], noise=[0, 0.1, 0.5], hidden=[32, 64], trials=5)))) == 5
     alphas = sorted(one.alpha for one in trial_settings(Align(alpha={"low": 0.1, "high": 1000}, trials=4)))
     assert [int(np.floor(np.log10(alpha))) for alpha in alphas] == [-1, 0, 1, 2]
+
+
+def test_a_wrong_rotation_that_lands_some_clusters_right_is_not_verified():
+    vectors, domains, labels = cities({"t": 3000} | dict.fromkeys("abcdefghijkl", 2500), 8)
+    reports = ucan_dist.fit(vectors, domains, {"c": labels}, method="centre").domains.values()
+    assert any("luck" in report.reason for report in reports)
+    assert not any(report.verdict == "verified" for report in reports)
+
+
+def test_a_right_map_is_verified_by_labels_that_it_never_saw():
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(6, size=1600)
+    vectors = 3 * np.eye(12)[kinds] + rng.normal(size=(1600, 12)) + np.repeat(rng.normal(size=(2, 12)), 800, 0)
+    alignment = ucan_dist.fit(vectors, np.repeat(["a", "b"], 800), {"kind": kinds}, method="centre")
+    assert alignment.domains["b"].verdict == "verified"

@@ -20,6 +20,7 @@ class Result:
     figures: Figures
     retrievals: list[Retrieval]
     p_values: list[float | None]
+    beats_luck: bool
     hiding: Hiding | None
 
 
@@ -59,7 +60,8 @@ def assess(
             **dict(zip(("p_at_1", "p_at_5", "p_at_10"), rates, strict=False)),
         }
         rounded = {name: round(value, 4) for name, value in figures.items() if isinstance(value, float)}
-        results.append(Result(Figures(**rounded), found, exam.p_values(rows) if maps else [], one.hiding))
+        beats_luck = bool(maps) and any(quiz.beats_luck(rows[asking]) for asking, quiz in exam.quizzes)
+        results.append(Result(Figures(**rounded), found, exam.p_values(rows) if maps else [], beats_luck, one.hiding))
     return results
 
 

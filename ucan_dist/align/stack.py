@@ -20,7 +20,7 @@ from ucan_dist.align.overlap import Overlap, overlap_by_labels
 from ucan_dist.align.sample import UNKNOWN, Sample
 from ucan_dist.align.selection import choose
 from ucan_dist.align.settings import START_ALONE, TRAINED_BY_PAIR, Setting
-from ucan_dist.align.start_choice import Start, choose_starts
+from ucan_dist.align.start_choice import ANCHORED, Start, choose_starts
 from ucan_dist.align.starts import Evidence, target_map
 from ucan_dist.align.verdict import verdict
 from ucan_dist.config import Align
@@ -106,7 +106,9 @@ class Stack:
         fitted = {}
         for source, raw, aligned in zip(sources, before, after, strict=True):
             name, has_labels = source.domain, bool((source.labels != UNKNOWN).any())
-            judged, reason = verdict(raw, aligned, has_labels, min(source.test_rows, target.test_rows))
+            judged, reason = verdict(
+                raw, aligned, has_labels, opening.starts[name].name in ANCHORED, min(source.test_rows, target.test_rows)
+            )
             report = DomainReport(
                 rows=len(source.rows),
                 verdict=judged,

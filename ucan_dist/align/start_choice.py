@@ -18,6 +18,7 @@ from ucan_dist.config import Align
 
 CLOSER = 0.8
 """A partial overlap is believed if it leaves the source at most this far from the target, centring being 1."""
+ANCHORED = ("anchored", "self-learned")
 BELIEVED = 0.01
 MOST_FOLDS = 5
 FOLD_QUERIES = 1_500
@@ -145,9 +146,7 @@ class _Chooser:
                 p_values = exam.p_values(mapped)
                 real = any(p_value is not None and p_value < BELIEVED for p_value in p_values)
                 telling |= real or None in p_values
-                scores.append(
-                    exam.label_scores(mapped) if real or name not in ("anchored", "self-learned", "searched") else None
-                )
+                scores.append(exam.label_scores(mapped) if real or name not in (*ANCHORED, "searched") else None)
             if "self-learned" in case.names:
                 # It is tested on the anchors' own kind of label, so anchors alone must do clearly better to stay.
                 scores[-2 if choose(scores[-2:]) else -1] = None

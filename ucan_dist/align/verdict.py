@@ -9,8 +9,11 @@ FALSE_ALARMS = 1e-3
 STILL_VISIBLE = 0.75
 
 
-def verdict(raw: Result, aligned: Result, has_labels: bool, test_rows: int) -> tuple[Verdict, str]:
-    """The verdict and its reason. One label column is enough to verify, and one is enough to fail."""
+def verdict(raw: Result, aligned: Result, has_labels: bool, anchored: bool, test_rows: int) -> tuple[Verdict, str]:
+    """The verdict and its reason. One label column is enough to verify, and one is enough to fail.
+
+    A map that was not `anchored` on the labels can match some of them by luck, and must show that it does more.
+    """
     for before, after in zip(raw.retrievals, aligned.retrievals, strict=True):
         change = after.precision - before.precision
         if change.mean < -CLEAR * change.error:
@@ -23,7 +26,9 @@ def verdict(raw: Result, aligned: Result, has_labels: bool, test_rows: int) -> t
         p_value, best = min(((p_value or 0, one) for p_value, one in testable), key=lambda pair: pair[0])
         found = f"{best.precision.mean:.2f} of neighbours share the query's label, against {best.chance:.2f} by chance"
         if p_value * len(testable) < FALSE_ALARMS and best.precision.mean > best.chance:
-            return "verified", f"{found}."
+            if anchored or aligned.beats_luck:
+                return "verified", f"{found}."
+            return "unverified", f"{found}, but for so few labels that it may be luck. Fit with method auto and labels."
         at_most = best.precision.mean + CLEAR * best.precision.error
         if p_value > 0.2 and at_most < best.chance + max(0.05, best.chance / 4):
             return (

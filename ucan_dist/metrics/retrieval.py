@@ -47,14 +47,35 @@ class Quiz:
         It reads further down each ranking than precision does, with falling weight, which takes far fewer rows to
         tell from chance. Both sides are shuffled in turn: queries of one label share their hits, and so do hubs.
         """
-        found = nearest(queries, self.pool, min(max(K, len(self.pool) // 3), MOST_RANKS))[1]
-        gains = torch.linspace(1, 0, found.shape[1] + 1, device=found.device)[:-1].expand(found.shape)
+        found, gains = self._ranking(queries)
         worth = (self.asked_counts.clamp(min=5) * self.held_counts.clamp(min=5)).rsqrt() * (self.asked_counts > 0)
         by_query = gains.new_zeros(len(queries), len(worth)).scatter_add_(1, self.held[found], gains)
         by_pool = gains.new_zeros(len(self.pool), len(worth)).index_put_(
             (found, self.asked[:, None]), gains, accumulate=True
         )
         return max(_shuffled(by_query * worth, self.asked), _shuffled(by_pool * worth, self.held))
+
+    def beats_luck(self, queries: Tensor) -> bool:
+        """Whether the labels meet their own, more than any pairing of one side's labels with the other's would.
+
+        A wrong rotation drops whole clusters here and there, and with many rows one lucky cluster passes `p_value`.
+        Here each label is one observation. K labels can give at most sqrt(K - 1) standard deviations.
+        """
+        found, gains = self._ranking(queries)
+        common = (self.asked_counts >= 3).nonzero()[:, 0]
+        if len(common) < 2:
+            return True
+        table = gains.new_zeros(self.labels + 1, self.labels + 1)
+        table.index_put_((self.asked[:, None], self.held[found]), gains, accumulate=True)
+        table = table[common][:, common] / self.asked_counts[common, None] / self.held_counts[common]
+        table = table - table.mean(0) - table.mean(1, keepdim=True) + table.mean()
+        spread = float(table.square().sum() / (len(common) - 1)) ** 0.5
+        return float(table.trace()) > min(3.5, 0.8 * (len(common) - 1) ** 0.5) * spread
+
+    def _ranking(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """The top third of the pool for each query, and a gain that falls with the rank."""
+        found = nearest(queries, self.pool, min(max(K, len(self.pool) // 3), MOST_RANKS))[1]
+        return found, torch.linspace(1, 0, found.shape[1] + 1, device=found.device)[:-1].expand(found.shape)
 
 
 def _shuffled(gains: Tensor, labels: Tensor) -> float:
