@@ -22,12 +22,8 @@ def open_table(
     if file.table:
         with blaming(folder, file.table):
             return ArrayTable(folder, file, _open_ids(folder, file.table, columns, wanted), columns.vector)
-    if file.format == "parquet":
-        return ParquetTable(folder, file, groups)
-    if file.format == "jsonl":
-        return JsonTable(folder, file)
-    if file.format == "npy":
-        return IdArray(folder, file, columns.id)
+    if (table := _open_by_format(folder, file, columns, groups)) is not None:
+        return table
     lines = head(folder, file)
     header = find_header(lines, wanted)
     # A .txt file may hold a table. It may also hold the word "id" and its vector.
@@ -36,14 +32,21 @@ def open_table(
     return WordsTable(folder, file, list(lines.values()), columns, dimension)
 
 
-def _open_ids(folder: Folder, file: InputFile, columns: Columns, wanted: Sequence[str]) -> Table:
-    """The table beside an `.npy` file, which may be a bare list of ids."""
+def _open_by_format(folder: Folder, file: InputFile, columns: Columns, groups: range | None = None) -> Table | None:
+    """None for plain text, whose first lines must say what it holds."""
     if file.format == "parquet":
-        return ParquetTable(folder, file)
+        return ParquetTable(folder, file, groups)
     if file.format == "jsonl":
         return JsonTable(folder, file)
     if file.format == "npy":
         return IdArray(folder, file, columns.id)
+    return None
+
+
+def _open_ids(folder: Folder, file: InputFile, columns: Columns, wanted: Sequence[str]) -> Table:
+    """The table beside an `.npy` file, which may be a bare list of ids."""
+    if (table := _open_by_format(folder, file, columns)) is not None:
+        return table
     lines = head(folder, file)
     header = find_header(lines, wanted)
     # A vocabulary may hold the word "id", but hardly as its first.
