@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ucan_dist.config import BASELINES, Align, Baseline, Config, read_config
+from ucan_dist.config import BASELINES, Align, Baseline, Config
 from ucan_dist.errors import InputError, unknown
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def run(config: Config | str | Path, *, address: str | None = None, fresh: bool 
     """
     from ucan_dist.pipeline.run import run_pipeline
 
-    config = config if isinstance(config, Config) else read_config(config)
+    config = config if isinstance(config, Config) else Config.read(config)
     return load(config.output, run_pipeline(config, address, fresh))
 
 

@@ -47,6 +47,24 @@ class Section(BaseModel):
         except ValidationError as error:
             raise _explain(cls, error) from None
 
+    @classmethod
+    def read(cls, path: str | Path | None, assignments: Iterable[str] = (), **values: Any) -> Self:
+        """The settings in a YAML file, overridden by `values` and then by `KEY=VALUE` assignments."""
+        settings = {} if path is None else _read_yaml(Path(path))
+        settings |= {name: value for name, value in values.items() if value}
+        for assignment in assignments:
+            key, equals, text = assignment.partition("=")
+            if not equals:
+                raise InputError(f'--set takes KEY=VALUE, such as align.alpha=3. Found "{assignment}".')
+            *sections, name = key.strip().split(".")
+            level = settings
+            for section in sections:
+                if not isinstance(level.get(section), dict):
+                    level[section] = {}
+                level = level[section]
+            level[name] = _parse_yaml(text, f"--set {key}")
+        return cls.checked(settings)
+
 
 class Columns(Section):
     """Which input column holds what. Letter case does not matter."""
@@ -186,24 +204,6 @@ class Config(Section):
         """The columns that go through to the release beside id, domain and vector."""
         weight = () if self.columns.weight is None else (self.columns.weight,)
         return tuple(dict.fromkeys(self.keep + self.filters + weight))
-
-
-def read_config(path: str | Path | None, assignments: Iterable[str] = (), **values: Any) -> Config:
-    """The settings in a YAML file, overridden by `values` and then by `KEY=VALUE` assignments."""
-    settings = {} if path is None else _read_yaml(Path(path))
-    settings |= {name: value for name, value in values.items() if value}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals:
-            raise InputError(f'--set takes KEY=VALUE, such as align.alpha=3. Found "{assignment}".')
-        *sections, name = key.strip().split(".")
-        level = settings
-        for section in sections:
-            if not isinstance(level.get(section), dict):
-                level[section] = {}
-            level = level[section]
-        level[name] = _parse_yaml(text, f"--set {key}")
-    return Config.checked(settings)
 
 
 class _TextLoader(yaml.BaseLoader):

@@ -8,7 +8,7 @@ import pytest
 from pipeline_support import arguments, cities, tree, write_input
 
 import ucan_dist
-from ucan_dist.config import Align, read_config
+from ucan_dist.config import Align, Config
 from ucan_dist.store.output import Output
 
 
@@ -77,7 +77,7 @@ def test_an_output_without_a_release_is_named(tmp_path, ucan, verb):
 
 def test_flags_override_the_file_and_set_overrides_both(tmp_path):
     (tmp_path / "job.yaml").write_text("input: a\noutput: b\nkeep: c\nalign: {target: no, steps: 5}\n")
-    settings = read_config(tmp_path / "job.yaml", ["align.steps=7", "output=z"], input="x", output="y", keep=None)
+    settings = Config.read(tmp_path / "job.yaml", ["align.steps=7", "output=z"], input="x", output="y", keep=None)
     assert (settings.input, settings.output, settings.keep) == ("x", "z", ("c",))
     assert (settings.align.target, settings.align.steps) == ("no", 7)
 

@@ -1,0 +1,47 @@
+"""The `ucan` command: parse, call, print, and give the exit code.
+
+Each verb imports what it needs when it is run, so that `--help` and `search` load neither torch nor Ray.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from ucan_dist.cli import query, releases, run
+from ucan_dist.errors import debugging, explained
+from ucan_dist.report.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        options.act(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has what it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        resumes = " The same command goes on from what was finished." * getattr(options, "resumes", False)
+        print(f"Interrupted.{resumes}", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if debugging():
+            raise
+        known = explained(error)
+        print(f"Error: {printable(str(known))}", file=sys.stderr)
+        return known.exit_code
+    return 0
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(
+        "ucan",
+        description="Remove a nuisance feature, such as city or language, from embeddings, and search across it.",
+        epilog="Exit codes: 0 done, 1 the run failed, 2 bad input or settings, 3 built but not published.",
+    )
+    whole.add_argument("--version", action="version", version=f"ucan-dist {metadata.version('ucan-dist')}")
+    verbs = whole.add_subparsers(required=True, metavar="VERB")
+    for module in (run, query, releases):
+        module.add(verbs)
+    return whole

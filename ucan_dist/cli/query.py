@@ -1,0 +1,65 @@
+"""`ucan search` and `ucan export`."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ucan_dist import api
+from ucan_dist.cli.options import Verbs, verb
+from ucan_dist.errors import InputError
+from ucan_dist.report.text import printable, table
+
+if TYPE_CHECKING:
+    from ucan_dist.release import Hit, Release
+
+
+def add(verbs: Verbs) -> None:
+    shared = ("output", "--within", "--where", "--release")
+    summary = "find the rows of a domain that are most like a given row"
+    search = verb(verbs, "search", _search, summary, *shared, "--json")
+    search.add_argument("id", metavar="ID")
+    search.add_argument("--domain", help="the row's own domain, if several have the id")
+
+    summary = "write the top k in one domain for every row of another, as Parquet"
+    export = verb(verbs, "export", _export, summary, *shared, "--address")
+    export.add_argument("--from", dest="source", required=True, metavar="DOMAIN")
+    export.add_argument("--to", required=True, metavar="URI", help="an empty folder")
+
+    for one, k in ((search, 10), (export, 10)):
+        one.add_argument("-k", type=int, default=k, help=f"how many hits (default: {k})")
+
+
+def _search(options: Namespace) -> None:
+    release = api.load(options.output, options.release)
+    hits = release.search(options.id, options.within, options.k, _filters(options.where), options.domain)
+    _print_hits(release, hits, options)
+
+
+def _export(options: Namespace) -> None:
+    from ucan_dist.pipeline.export import export
+
+    release = api.load(options.output, options.release)
+    export(release, options.source, options.within, options.to, options.k, _filters(options.where), options.address)
+    print(printable(options.to))
+
+
+def _print_hits(release: "Release", hits: Sequence["Hit"], options: Namespace) -> None:
+    if release.report.domains[options.within].verdict == "failed":
+        print(f"The alignment of {printable(options.within)} failed its test. See `ucan report`.", file=sys.stderr)
+    if options.json:
+        print(json.dumps([hit._asdict() for hit in hits]))
+    else:
+        print(table(["id", "domain", "score"], [[hit.id, hit.domain, f"{hit.score:.4f}"] for hit in hits]))
+
+
+def _filters(assignments: Sequence[str] | None) -> dict[str, list[str]]:
+    """Several values for one column mean any of them."""
+    filters: dict[str, list[str]] = {}
+    for assignment in assignments or ():
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f'--where takes COLUMN=VALUE. Found "{assignment}".')
+        filters.setdefault(name, []).append(value)
+    return filters

@@ -1,0 +1,51 @@
+"""`ucan demo` and `ucan run`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from ucan_dist import api
+from ucan_dist.cli.options import Verbs, verb
+from ucan_dist.cli.releases import open_output
+from ucan_dist.config import Config
+from ucan_dist.report.text import printable, render
+
+
+def add(verbs: Verbs) -> None:
+    demo = verb(verbs, "demo", _demo, "take made-up cities through the whole pipeline", "--set", "--address")
+    demo.add_argument(
+        "folder", nargs="?", default="ucan-demo", metavar="DIR", help="where to write (default: ucan-demo)"
+    )
+
+    run = verb(verbs, "run", _run, "align and index the input, and publish the release", "--set", "--address")
+    run.add_argument("config", nargs="?", metavar="CONFIG.yaml")
+    run.add_argument("--input", metavar="URI", help="a file, folder or glob")
+    run.add_argument("--output", metavar="URI")
+    run.add_argument(
+        "--keep", action="append", metavar="COLUMN", help="a label whose meaning should survive; may be repeated"
+    )
+    run.add_argument("--dry-run", action="store_true", help="print the plan and its rough cost, and write nothing")
+    run.add_argument("--fresh", action="store_true", help="redo work that earlier runs have finished")
+    for one in (demo, run):
+        one.set_defaults(resumes=True)
+
+
+def _run(options: Namespace) -> None:
+    config = Config.read(options.config, options.set, input=options.input, output=options.output, keep=options.keep)
+    if options.dry_run:
+        from ucan_dist.pipeline.dry_run import dry_run
+
+        print("\n".join(f"{name:<9}{printable(text)}".rstrip() for name, text in dry_run(config).items()))
+    else:
+        from ucan_dist.pipeline.run import run_pipeline
+
+        name = run_pipeline(config, options.address, options.fresh)
+        print(render(open_output(config.output).report(name)))
+
+
+def _demo(options: Namespace) -> None:
+    from ucan_dist.demo import show_search, write_cities
+
+    folder = Path(options.folder)
+    config = Config.read(None, options.set, input=write_cities(folder), output=folder / "out", keep="category")
+    release = api.run(config, address=options.address)
+    print(render(release.report), show_search(release, config.output), sep="\n\n")

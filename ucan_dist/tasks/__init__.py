@@ -1,0 +1,1 @@
+"""Jobs beside the pipeline: embed, measure and audit. None of them needs Ray."""
