@@ -159,6 +159,15 @@ class DelimitedTable:
             for text in texts.filter(pc.match_substring_regex(texts, _ROW_INSIDE)).to_pylist():
                 if any(line.count(self.header.delimiter) >= table.num_columns - 1 for line in text.split("\n")[1:]):
                     raise self._open_quote(text)
+        for place, column in enumerate(table.columns if any(map(len, suspects)) else ()):
+            for text in column.filter(pc.match_substring(column, "\n")).to_pylist():
+                if self._is_rows(text, place) and not re.match(_VECTOR_ALONE, text):
+                    raise self._open_quote(text)
+
+    def _is_rows(self, cell: str, place: int) -> bool:
+        """With no vectors to go by: whether it is the end of a row, any whole rows, and the start of one."""
+        gaps, whole = [line.count(self.header.delimiter) for line in cell.split("\n")], len(self.schema) - 1
+        return gaps == [whole - place, *[whole] * (len(gaps) - 2), place]
 
     def _check_points(self, table: pa.Table) -> None:
         """A weight of 1.200 is in doubt, unless another, such as 0.5, shows that points are decimal."""

@@ -32,6 +32,13 @@ def open_table(
     return WordsTable(folder, file, list(lines.values()), columns, dimension)
 
 
+def open_plain(folder: Folder, file: InputFile, wanted: Sequence[str]) -> Table:
+    """A table that need not hold vectors, so that any text is taken as delimited."""
+    if (table := _open_by_format(folder, file, Columns())) is not None:
+        return table
+    return DelimitedTable(folder, file, find_header(head(folder, file), wanted), None)
+
+
 def _open_by_format(folder: Folder, file: InputFile, columns: Columns, groups: range | None = None) -> Table | None:
     """None for plain text, whose first lines must say what it holds."""
     if file.format == "parquet":

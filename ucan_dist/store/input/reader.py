@@ -3,7 +3,6 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +11,13 @@ import pyarrow as pa
 from ucan_dist.config import Columns
 from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import plain
-from ucan_dist.store.folder import THREADS, Folder
+from ucan_dist.store.folder import Folder
 from ucan_dist.store.input import labels, vectors
 from ucan_dist.store.input.files import InputFile
 from ucan_dist.store.input.formats import open_table
 from ucan_dist.store.input.roles import Constant, Layout, Roles
 from ucan_dist.store.input.rows import REJECTS, Rows, batched
-from ucan_dist.store.input.source import blaming
+from ucan_dist.store.input.source import blaming, side_by_side
 from ucan_dist.store.input.table import Chunk, Table
 from ucan_dist.store.sampling import as_weights
 
@@ -96,17 +95,8 @@ class Reader:
         with blaming(self.folder, piece.file):
             return layout.table, layout.roles(self.carried.names, self.usual) if layout.names else None
 
-    def _opened(self, pieces: Sequence[Piece]) -> Iterator[tuple[Table, Roles | None]]:
-        """Side by side where each waits on a network."""
-        if self.folder.is_local:
-            yield from map(self.open, pieces)
-            return
-        with ThreadPoolExecutor(THREADS) as pool:
-            for first in range(0, len(pieces), THREADS):
-                yield from pool.map(self.open, pieces[first : first + THREADS])
-
     def _unchecked(self, pieces: Sequence[Piece], with_vectors: bool, rows: int) -> Iterator[Unchecked]:
-        for place, (table, roles) in enumerate(self._opened(pieces)):
+        for place, (table, roles) in enumerate(side_by_side(self.folder, self.open, pieces)):
             if roles is None:
                 continue
             file, sources = pieces[place].file, {"id": roles.id, "domain": roles.domain, **roles.carried}

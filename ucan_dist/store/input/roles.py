@@ -67,7 +67,7 @@ class Layout:
             header = ", or add a header" if (self.file.table or self.file).format == "csv" else ""
             raise self.missing(self.columns.id, f"Set columns.id to one of these{header}.")
         extra = {name: self._carried(name) for name in carried}
-        domain = self._find(self.columns.domain) or self._lone_partition(carried, guesses)
+        domain = self.find(self.columns.domain) or self._lone_partition(carried, guesses)
         if usual and usual.domain_is_name != (domain is None):
             has, others = ("has no", "have one") if domain is None else ("has a", "have none, and go by their names")
             raise InputError(
@@ -100,14 +100,14 @@ class Layout:
             raise InputError(f'{self.where} has {len(same)} columns that could be "{name}": {listing(same)}. Keep one.')
         return next(iter(same), None)
 
-    def _find(self, name: str) -> str | Constant | None:
+    def find(self, name: str) -> str | Constant | None:
         if column := self._match(name, self.names):
             return column
         key = self._match(name, list(self.file.partitions))
         return Constant(self.file.partitions[key]) if key else None
 
     def _carried(self, name: str) -> str | Constant:
-        found = self._find(name)
+        found = self.find(name)
         if found is None and (self.file.table or self.file).format != "jsonl":  # where a later line may have it
             raise self.missing(name, "Check keep, filters and columns.weight.")
         return found or name

@@ -1,8 +1,9 @@
 """A file's bytes and lines, and errors that name the file when they cannot be had."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,11 @@ import pyarrow.compute as pc
 
 from ucan_dist.config import MAX_LINE_BYTES
 from ucan_dist.errors import InputError
-from ucan_dist.store.folder import Folder, traffic
+from ucan_dist.store.folder import THREADS, Folder, traffic
 from ucan_dist.store.input.files import InputFile
+
+S = TypeVar("S")
+T = TypeVar("T")
 
 SMALL_BYTES = 1 << 20
 """Files up to this size are fetched whole, in one request."""
@@ -37,6 +41,16 @@ def blaming(folder: Folder, file: InputFile) -> Iterator[None]:
         if isinstance(error, UnicodeDecodeError):
             raise InputError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
         raise InputError(f"Cannot read {where}: {error}") from None
+
+
+def side_by_side(folder: Folder, opener: Callable[[S], T], some: Sequence[S]) -> Iterator[T]:
+    """Opens a few files at a time where each waits on a network, and gives them in order."""
+    if folder.is_local:
+        yield from map(opener, some)
+        return
+    with ThreadPoolExecutor(THREADS) as pool:
+        for first in range(0, len(some), THREADS):
+            yield from pool.map(opener, some[first : first + THREADS])
 
 
 def open_stream(folder: Folder, file: InputFile) -> Any:
