@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
 Verdict = Literal["target", "verified", "unverified", "failed"]
 Ranking = Literal["cosine", "csls"]
+
+PAGE = "report.html"
 
 
 class Record(BaseModel):
@@ -79,6 +81,8 @@ class Report(Record):
     rows: RowCounts
     rejected: dict[str, int]
     """Rows set aside, by reason."""
+    rejected_examples: dict[str, str] = {}
+    """Where one such row is, by reason."""
     domains: dict[str, DomainReport]
     reused: str | None = None
     """The output whose alignment was applied. Its figures are from when each map was fitted."""
@@ -86,3 +90,10 @@ class Report(Record):
     """Why the release was not made current when it was built."""
     seconds: dict[str, float]
     traffic: dict[str, Traffic]
+    has_page: bool = False
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def page(self) -> str | None:
+        """The report as HTML, which lies beside the aligned folder."""
+        return "".join(self.aligned.rpartition("/")[:2]) + PAGE if self.has_page else None

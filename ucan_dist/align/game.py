@@ -108,6 +108,16 @@ class Game:
             for model in range(len(self.players))
         ]
 
+    def snapshot(self, rows: int) -> list[Tensor]:
+        """Where each model now takes its source's first rows, as float16."""
+        maps = (
+            trained_map(player.start, player.setting, State(self.step, tuple(one[model] for one in self.average), ()))
+            for model, player in enumerate(self.players)
+        )
+        return [
+            one(player.evidence.source.rows[:rows]).half().cpu() for one, player in zip(maps, self.players, strict=True)
+        ]
+
     def _step(self) -> None:
         batch, models = self.setting.batch, len(self.players)
         ours = (

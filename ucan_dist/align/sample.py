@@ -3,7 +3,9 @@
 Everything here depends on the rows' keys alone, so the same rows are chosen in any order and by any number of workers.
 """
 
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +43,9 @@ class Sample:
     """How well each row is estimated, from 1 to 4 by rank."""
     test_rows: int
     validation_rows: int
+    texts: Mapping[str, pa.Array] = field(default_factory=dict)
+    """Each kept column as a person would read it."""
+    ids: pa.Array | None = None
 
     @property
     def test(self) -> slice:
@@ -80,16 +85,18 @@ def label_bins(target: Drawn) -> dict[str, np.ndarray]:
 
 
 def make_sample(domain: str, drawn: Drawn, target: Drawn, align: Align, device: torch.device) -> Sample:
-    bins, columns = label_bins(target), []
+    bins, columns, texts = label_bins(target), [], {}
     for name, column in drawn.kept.items():
         if name in bins:
             numbers = _numbers(column)
             columns.append(np.where(np.isfinite(numbers), np.searchsorted(bins[name], numbers), UNKNOWN))
+            texts[name] = _bin_names(bins[name]).take(pa.array(columns[-1], mask=columns[-1] == UNKNOWN))
         # Whole numbers may be counts or may be codes, so they count both binned and as they are.
         if name not in bins or not np.any(_numbers(target.kept[name]) % 1 > 0):
             text = as_text(column, f'values of "{name}"')
             codes = (hash_strings(text) >> np.uint64(1)).astype(np.int64)
             columns.append(np.where(text.is_valid().to_numpy(zero_copy_only=False), codes, UNKNOWN))
+            texts.setdefault(name, text)
 
     count = len(drawn.keys)
     order = np.argsort(scramble(scramble(drawn.keys) + np.uint64(align.seed)), kind="stable")
@@ -106,7 +113,14 @@ def make_sample(domain: str, drawn: Drawn, target: Drawn, align: Align, device: 
         torch.from_numpy(_rank_weights(drawn.weights, count)[order]).to(device),
         test_rows,
         validation_rows,
+        {name: text.take(order) for name, text in texts.items()},
+        None if (ids := getattr(drawn, "ids", None)) is None else ids.take(order),
     )
+
+
+def _bin_names(edges: np.ndarray) -> pa.Array:
+    between = [f"{low:g} to {high:g}" for low, high in itertools.pairwise(edges)]
+    return pa.array([f"up to {edges[0]:g}", *between, f"over {edges[-1]:g}"])
 
 
 def _split(firsts: np.ndarray) -> tuple[np.ndarray, int, int]:

@@ -23,6 +23,8 @@ class Search:
         self.settings = settings
         self.alive = {domain: list(range(len(settings))) for domain in domains}
         self.scores: dict[tuple[int, str], Scores | None] = {}
+        self.reached: dict[tuple[int, str], int] = {}
+        """The step at which each of the scores was taken."""
         self.sizes = [len(settings)]
         while self.sizes[-1] > 1:
             self.sizes.append(math.ceil(self.sizes[-1] / THINNING) if self.sizes[-1] > FINALISTS else 1)
@@ -36,6 +38,7 @@ class Search:
             for domain, alive in self.alive.items():
                 for trial in alive:
                     entrants.setdefault(trial, []).append(domain)
+                    self.reached[trial, domain] = stop
             yield stop, entrants
             for domain, alive in self.alive.items():
                 best = rank([self.scores[trial, domain] for trial in alive], keep)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from ucan_dist.align import baselines
 from ucan_dist.align.assessment import assess
@@ -26,6 +27,7 @@ from ucan_dist.align.verdict import verdict
 from ucan_dist.config import Align
 from ucan_dist.device import fast_dtype
 from ucan_dist.records import DomainReport
+from ucan_dist.store.exhibits import SNAPSHOTS
 
 LEAST_ROWS_TO_TRAIN = 50
 RECENTRING_TRUST = 0.3
@@ -46,6 +48,8 @@ class Trial:
     setting: Setting
     state: State | None = None
     scores: Scores | None = None
+    snapshots: tuple[Tensor, ...] = ()
+    """The stack's shown rows, at those of SNAPSHOTS that have been passed."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,9 @@ class Fitted:
 
 
 class Stack:
-    def __init__(self, sources: Sequence[Sample], target: Sample, align: Align) -> None:
-        self.align, self.device = align, target.rows.device
+    def __init__(self, sources: Sequence[Sample], target: Sample, align: Align, shown: int = 0) -> None:
+        """Training takes snapshots of the first `shown` rows of each source."""
+        self.align, self.device, self.shown = align, target.rows.device, shown
         self.scored_sources, self.scored_target = {source.domain: source for source in sources}, target
         blind = not align.use_labels or align.method != "auto"
         self.target = target.without_labels() if blind else target
@@ -141,13 +146,18 @@ class Stack:
             (list(players), Game(list(players.values()), opening.landing, self.align.seed, dtype))
             for players in stacks.values()
         ]
+        snapshots = {name: trial.snapshots for name, trial in trials.items()}
         for stop in stops:
             reached: dict[str, Trial] = {}
             for names, game in games:
+                for share in SNAPSHOTS[len(snapshots[names[0]]) :] if self.shown else ():
+                    if (step := round(share * game.setting.steps)) <= stop:
+                        game.play(step)
+                        for name, rows in zip(names, game.snapshot(self.shown), strict=True):
+                            snapshots[name] += (rows,)
                 game.play(stop)
-                reached |= {
-                    name: Trial(trials[name].setting, state) for name, state in zip(names, game.states(), strict=True)
-                }
+                for name, state in zip(names, game.states(), strict=True):
+                    reached[name] = Trial(trials[name].setting, state, snapshots=snapshots[name])
             yield reached
 
     def _last_word(

@@ -6,6 +6,7 @@ from ucan_dist.errors import UcanError
 from ucan_dist.pipeline.apply import Applied, apply
 from ucan_dist.pipeline.index import build_shards
 from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.page import with_page
 from ucan_dist.pipeline.request import Request
 from ucan_dist.pipeline.scan import scan
 from ucan_dist.pipeline.stored import StoredAlignment
@@ -34,6 +35,7 @@ def build_release(request: Request, job: Job, name: str) -> None:
         shards = build_shards(job, applied.groups, alignment, placed, ranking, request.current)
 
     report = _report(request, job, name, alignment, applied, shards, ranking)
+    report, page = with_page(request, job, report, shards, alignment)
     manifest = Manifest(
         name=name,
         settings=config.model_dump(mode="json"),
@@ -45,7 +47,7 @@ def build_release(request: Request, job: Job, name: str) -> None:
         filters=list(config.carried),
         shards=shards,
         lookup=census.lookup,
-        files=job.workspace.seal({**alignment.files, REPORT: report.model_dump_json(indent=1).encode()}),
+        files=job.workspace.seal({**alignment.files, **page, REPORT: report.model_dump_json(indent=1).encode()}),
     )
     manifest.check_sizes(job.folder)
     job.folder.write(MANIFEST, manifest.model_dump_json().encode())
@@ -74,6 +76,7 @@ def _report(
         ranking=ranking,
         rows=counts,
         rejected=dict(applied.rejections.reasons.most_common()),
+        rejected_examples=applied.rejections.examples,
         domains={
             domain: one.model_copy(
                 update={"rows": rows[domain], "recall": min(shard.recall for shard in shards[domain])}

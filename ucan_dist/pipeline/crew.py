@@ -13,6 +13,7 @@ from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.overlap import Overlap
 from ucan_dist.align.sample import Sample, make_sample
 from ucan_dist.align.settings import Setting
+from ucan_dist.align.sketches import Sketch
 from ucan_dist.align.stack import Opening, Stack, Trial
 from ucan_dist.align.start_choice import Start
 from ucan_dist.config import Align
@@ -20,11 +21,13 @@ from ucan_dist.device import best_device
 from ucan_dist.metrics.estimate import Estimate
 from ucan_dist.metrics.probes import Hiding
 from ucan_dist.pipeline.sample import Samples
+from ucan_dist.store.exhibits import Example, Row
 from ucan_dist.store.folder import Folder
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.workspace import WORK, Unit
 
 _PLAIN_DATA: list[Any] = [DomainMap, Estimate, Hiding, Opening, Overlap, Scores, Setting, Start, State, Trial]
+_PLAIN_DATA += [Example, Row, Sketch]
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class Crew:
         sources = [make_sample(name, self.samples.read(name), drawn, self.align, device) for name in self.sources]
         return sources, make_sample(self.target, drawn, drawn, self.align, device)
 
-    def stack(self) -> Stack:
-        return Stack(*self.read(), self.align)
+    def stack(self, shown: int = 0) -> Stack:
+        return Stack(*self.read(), self.align, shown)
 
 
 def pack(value: Any) -> memoryview:

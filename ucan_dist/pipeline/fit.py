@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ucan_dist.align.baselines import JOINT
+from ucan_dist.align.exhibits import exhibit
 from ucan_dist.align.fitting import assemble, score_baseline, split_sources, stack_size, working_memory
 from ucan_dist.align.landmarks import load_landmarks, save_landmarks
 from ucan_dist.align.maps import Alignment
@@ -20,7 +21,7 @@ from ucan_dist.pipeline.tune import tune
 from ucan_dist.records import Figures
 from ucan_dist.store.domains import order_domains
 from ucan_dist.store.hashing import fingerprint
-from ucan_dist.store.manifest import DESCRIPTION, LANDMARKS, WEIGHTS
+from ucan_dist.store.manifest import DESCRIPTION, EXHIBITS, LANDMARKS, WEIGHTS
 from ucan_dist.store.workspace import Unit
 
 
@@ -41,11 +42,11 @@ def fit_alignment(job: Job, census: Census, target: str | None, reused: StoredAl
     old = Alignment.from_files(reused.files[DESCRIPTION], reused.files[WEIGHTS]) if reused else None
     landmarks = load_landmarks(reused.files[LANDMARKS], list(reused.maps)) if reused else {}
     with progress.stage("start"):
-        stacks = choose_starts(job, samples, target, sources, old.maps[target] if old else None)
+        stacks = choose_starts(job, samples, target, sources, old.maps[target] if old else None, len(rows))
     with progress.stage("tune"):
-        winners = tune(job, stacks)
+        winners, search = tune(job, stacks)
     with progress.stage("train"):
-        trained = train(job, stacks, winners, len(rows))
+        trained = train(job, stacks, winners)
     others = {}
     if config.baselines:
         with progress.stage("baselines"):
@@ -57,7 +58,10 @@ def fit_alignment(job: Job, census: Census, target: str | None, reused: StoredAl
     description, weights = alignment.to_files()
     landmarks = trained.landmarks | landmarks
     marks = save_landmarks([landmarks[name] for name in alignment.maps])
-    return StoredAlignment({DESCRIPTION: description, WEIGHTS: weights, LANDMARKS: marks})
+    exhibits = exhibit(trained.sketches, search, alignment.domains, reused.exhibits() if reused else None)
+    return StoredAlignment(
+        {DESCRIPTION: description, WEIGHTS: weights, LANDMARKS: marks, EXHIBITS: exhibits.model_dump_json().encode()}
+    )
 
 
 def _check_extension(reused: StoredAlignment, new: Sequence[str], method: str, rows: Mapping[str, int]) -> None:

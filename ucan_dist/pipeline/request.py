@@ -90,4 +90,4 @@ def _read_reused(source: Output, config: Config, dimension: int) -> StoredAlignm
             f'align.target is "{config.align.target}", and the reused alignment maps into "{manifest.target}". '
             "Drop one of the two settings."
         )
-    return StoredAlignment({name: manifest.read(folder, name) for name in ALIGNMENT_FILES})
+    return StoredAlignment({name: manifest.read(folder, name) for name in ALIGNMENT_FILES if name in manifest.files})

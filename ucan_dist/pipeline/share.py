@@ -8,6 +8,7 @@ import torch
 
 from ucan_dist.align.landmarks import Landmarks
 from ucan_dist.align.settings import searched_settings
+from ucan_dist.align.sketches import sketch
 from ucan_dist.align.stack import Opening, Stack, Trial
 from ucan_dist.errors import explaining
 from ucan_dist.pipeline.crew import hand_over
@@ -25,18 +26,16 @@ LEGS = 3
 class Share:
     started: Started
     winners: dict[str, Entry]
-    domains: int
-    """Of the whole alignment."""
 
     @property
     def key(self) -> str:
-        return f"train-{fingerprint(self.started.key, repr(self.winners), self.domains)}"
+        return f"train-{fingerprint(self.started.key, repr(self.winners))}"
 
 
 def train_share(share: Share, folder: Folder, leg: int, saved: dict[str, Trial] | None) -> Iterator[dict[str, Trial]]:
     """Goes on from `saved`, the state before `leg`. Yields the state after each leg but the last."""
     with explaining():
-        before, stack, opening = traffic.copy(), share.started.crew.stack(), share.started.opening()
+        before, stack, opening = traffic.copy(), share.started.stack(), share.started.opening()
         winners, steps = load_trials(folder, share.winners), searched_settings(stack.align)[0].steps
         # The search has taken the first two fifths of the steps, if there was one.
         stops = [steps - steps * left // (2 * LEGS - 1) for left in reversed(range(LEGS))]
@@ -50,7 +49,7 @@ def train_share(share: Share, folder: Folder, leg: int, saved: dict[str, Trial] 
 def finish_untrained(unit: Unit, share: Share) -> dict[str, Any]:
     """For winners whose start is their whole map."""
     winners = load_trials(unit.folder, share.winners)
-    return _close(unit, share, share.started.crew.stack(), share.started.opening(), winners, winners)
+    return _close(unit, share, share.started.stack(), share.started.opening(), winners, winners)
 
 
 def _close(
@@ -60,7 +59,7 @@ def _close(
     maps = {stack.target.domain: landing} | {name: one.map for name, one in fitted.items()}
     marks = {}
     for sample in (stack.target, *stack.sources.values()):
-        arrays = asdict(Landmarks.of(sample, maps[sample.domain], share.domains))
+        arrays = asdict(Landmarks.of(sample, maps[sample.domain], share.started.domains))
         marks[sample.domain] = {part: torch.from_numpy(array) for part, array in arrays.items()}
-    hand_over(unit, (landing, maps, marks))
+    hand_over(unit, (landing, maps, marks, sketch(stack, opening, trained, maps, share.started.domains)))
     return {"reports": {name: one.report for name, one in fitted.items()}}

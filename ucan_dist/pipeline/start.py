@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from ucan_dist.align.fitting import merged, scout_count, split_sources, stack_size, working_memory
 from ucan_dist.align.maps import DomainMap
-from ucan_dist.align.stack import Opening
+from ucan_dist.align.sketches import shown_rows
+from ucan_dist.align.stack import Opening, Stack
 from ucan_dist.device import best_device
 from ucan_dist.pipeline.crew import Crew, hand_over, take_over
 from ucan_dist.pipeline.job import Job
@@ -23,17 +24,22 @@ class Started:
 
     crew: Crew
     units: list[str]
+    domains: int
+    """Of the whole alignment."""
 
     @property
     def key(self) -> str:
-        return fingerprint(self.crew.key, self.units)
+        return fingerprint(self.crew.key, self.units, self.domains)
+
+    def stack(self) -> Stack:
+        return self.crew.stack(shown_rows(self.domains))
 
     def opening(self) -> Opening:
         return merged([take_over(self.crew.samples.folder, key, best_device()) for key in self.units])
 
 
 def choose_starts(
-    job: Job, samples: Samples, target: str, sources: Sequence[str], landing: DomainMap | None
+    job: Job, samples: Samples, target: str, sources: Sequence[str], landing: DomainMap | None, domains: int
 ) -> list[Started]:
     """The stacks to train. `sources` come largest first, and `landing` is the target's map if it already has one."""
     align, capacity = job.config.align, job.cluster.capacity
@@ -59,7 +65,8 @@ def choose_starts(
         search = not all(in_vain for _, in_vain in chosen.values())
     counts = Counter(name for name, _ in chosen.values())
     job.progress.summary = f"into {target}: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
-    return [Started(crew, sorted({homes[name] for name in crew.sources})) for crew in crews(sources, capacity.workers)]
+    stacks = crews(sources, capacity.workers)
+    return [Started(crew, sorted({homes[name] for name in crew.sources}), domains) for crew in stacks]
 
 
 def _memory(_: None) -> int:

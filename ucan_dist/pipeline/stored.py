@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ucan_dist.records import DomainReport, Ranking
+from ucan_dist.store.exhibits import Exhibits
 from ucan_dist.store.folder import Folder
 from ucan_dist.store.hashing import checksum, fingerprint
-from ucan_dist.store.manifest import DESCRIPTION, LANDMARKS, WEIGHTS
+from ucan_dist.store.manifest import DESCRIPTION, EXHIBITS, LANDMARKS, WEIGHTS
 
 if TYPE_CHECKING:
     from ucan_dist.align.landmarks import Landmarks
@@ -25,6 +26,9 @@ class StoredAlignment:
         self.maps: dict[str, str] = {name: one["fingerprint"] for name, one in described["domains"].items()}
         self.reports = {name: DomainReport.model_validate(one["report"]) for name, one in described["domains"].items()}
         self.fingerprint = fingerprint(self.maps, checksum(files[LANDMARKS]))
+
+    def exhibits(self) -> Exhibits | None:
+        return Exhibits.model_validate_json(self.files[EXHIBITS]) if EXHIBITS in self.files else None
 
     def place(self, folder: Folder) -> "PlacedAlignment":
         for name, data in self.files.items():

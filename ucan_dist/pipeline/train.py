@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ucan_dist.align.landmarks import Landmarks
 from ucan_dist.align.maps import DomainMap
+from ucan_dist.align.sketches import Sketch
 from ucan_dist.align.stack import Fitted
 from ucan_dist.pipeline.crew import take_over
 from ucan_dist.pipeline.job import Job
@@ -22,11 +23,11 @@ class Trained:
     landing: DomainMap
     fitted: dict[str, Fitted]
     landmarks: dict[str, Landmarks]
+    sketches: dict[str, Sketch]
 
 
-def train(job: Job, stacks: Sequence[Started], winners: Mapping[str, Entry], domains: int) -> Trained:
-    """`domains` counts those of the whole alignment."""
-    each = (Share(stack, {name: winners[name] for name in stack.crew.sources}, domains) for stack in stacks)
+def train(job: Job, stacks: Sequence[Started], winners: Mapping[str, Entry]) -> Trained:
+    each = (Share(stack, {name: winners[name] for name in stack.crew.sources}) for stack in stacks)
     shares = {share.key: share for share in each}
     trains = any(entry.setting.trains for entry in winners.values())
     if not trains:
@@ -39,8 +40,10 @@ def train(job: Job, stacks: Sequence[Started], winners: Mapping[str, Entry], dom
 
     fitted: dict[str, Fitted] = {}
     landmarks: dict[str, Landmarks] = {}
+    sketches: dict[str, Sketch] = {}
     for key, result in job.results(shares).items():
-        landing, maps, marks = take_over(job.folder, key)
+        landing, maps, marks, sketched = take_over(job.folder, key)
+        sketches |= sketched
         for name, report in result["reports"].items():
             fitted[name] = Fitted(maps[name], DomainReport.model_validate(report))
         for name, parts in marks.items():
@@ -48,4 +51,4 @@ def train(job: Job, stacks: Sequence[Started], winners: Mapping[str, Entry], dom
     verdicts = Counter(one.report.verdict for one in fitted.values())
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     job.progress.summary = tally if trains else f"nothing to train; {tally}"
-    return Trained(landing, fitted, landmarks)
+    return Trained(landing, fitted, landmarks, sketches)

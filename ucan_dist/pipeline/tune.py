@@ -42,8 +42,8 @@ def load_trials(folder: Folder, entries: Mapping[str, Entry]) -> dict[str, Trial
     return {name: saved[entry.unit][name] if entry.unit else Trial(entry.setting) for name, entry in entries.items()}
 
 
-def tune(job: Job, stacks: Sequence[Started]) -> dict[str, Entry]:
-    """Each source's winner."""
+def tune(job: Job, stacks: Sequence[Started]) -> tuple[dict[str, Entry], Search]:
+    """Each source's winner, and the search that found it."""
     settings = searched_settings(job.config.align)
     search = Search(settings, [name for stack in stacks for name in stack.crew.sources])
     entries = {(trial, name): Entry(setting) for trial, setting in enumerate(settings) for name in search.alive}
@@ -68,7 +68,7 @@ def tune(job: Job, stacks: Sequence[Started]) -> dict[str, Entry]:
         f"alpha {alpha:g} for {count}" if math.isfinite(alpha) else f"the start alone for {count}"
         for alpha, count in alphas
     )
-    return winners
+    return winners, search
 
 
 def _run_trials(job: Job, heats: Mapping[str, _Heat]) -> None:
@@ -105,8 +105,6 @@ def _run_trials(job: Job, heats: Mapping[str, _Heat]) -> None:
 
 
 def _try_out(unit: Unit, heat: _Heat) -> None:
-    trials = heat.started.crew.stack().try_out(
-        heat.started.opening(), load_trials(unit.folder, heat.entries), heat.until
-    )
+    trials = heat.started.stack().try_out(heat.started.opening(), load_trials(unit.folder, heat.entries), heat.until)
     hand_over(unit, trials)
     hand_over(unit, {name: trial.scores for name, trial in trials.items()}, "-scores")

@@ -17,7 +17,9 @@ ALIGNED = "aligned"
 DESCRIPTION = "alignment/alignment.json"
 WEIGHTS = "alignment/alignment.safetensors"
 LANDMARKS = "alignment/landmarks.safetensors"
-ALIGNMENT_FILES = (DESCRIPTION, WEIGHTS, LANDMARKS)
+EXHIBITS = "alignment/exhibits.json"
+ALIGNMENT_FILES = (DESCRIPTION, WEIGHTS, LANDMARKS, EXHIBITS)
+"""An alignment works without its exhibits, and may have none."""
 
 
 class Stamp(Record):

@@ -1,0 +1,100 @@
+"""From all domains' sketches and trials to what an alignment keeps for the report."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ucan_dist.align.exam import Scores
+from ucan_dist.align.search import Search
+from ucan_dist.align.settings import SEARCHED
+from ucan_dist.align.sketches import EXAMPLES, Sketch
+from ucan_dist.device import plain_torch, seeded
+from ucan_dist.records import DomainReport
+from ucan_dist.store.exhibits import Exhibit, Exhibits, Plane, Tried
+
+CELLS = 40_000
+"""Of the heatmap, which has between 16 and 256 dimensions."""
+TRIALS = 8_000
+
+
+@plain_torch()
+def exhibit(
+    sketches: Mapping[str, Sketch], search: Search, reports: Mapping[str, DomainReport], old: Exhibits | None
+) -> Exhibits:
+    """The domains of `old` stay as they are, and the new ones join them in its planes."""
+    whole = old or _empty(list(sketches.values()))
+    centres, axes = (torch.tensor([getattr(one, part) for one in whole.planes]) for part in ("centre", "axes"))
+    doubtful_first = sorted(sketches, key=lambda name: reports[name].verdict == "verified")
+    domains = {}
+    for place, name in enumerate(doubtful_first):
+        one = sketches[name]
+        points = (one.frames.float() - centres[:, None]) @ axes.mT
+        domains[name] = Exhibit(
+            points=(1_000 * points).round().int().flatten(1).tolist(),
+            labels=[one.labels.get(column, [None] * points.shape[1]) for column in whole.columns],
+            means=(100 * one.means.shape[1] ** 0.5 * one.means[:, whole.dimensions]).round().int().tolist(),
+            examples=one.examples if place < EXAMPLES else [],
+            tried=_tried(search, name, reports[name])[: max(4, min(32, TRIALS // len(reports)))],
+        )
+    return whole.model_copy(update={"domains": domains | whole.domains})
+
+
+def _empty(sketches: Sequence[Sketch]) -> Exhibits:
+    spread = torch.stack([one.means[0] for one in sketches]).var(0)
+    dimensions = spread.argsort(descending=True, stable=True)[: max(16, min(256, CELLS // len(sketches)))]
+    return Exhibits(
+        columns=list(sketches[0].labels),
+        dimensions=sorted(dimensions.tolist()),
+        planes=_planes(torch.cat([one.frames for one in sketches], 1)),
+        domains={},
+    )
+
+
+def _planes(frames: Tensor) -> list[Plane]:
+    """Each frame has its own, turned to match the next frame's so that what moves between them is the rows."""
+    planes, later = [], None
+    for frame in frames.flip(0):
+        centre = frame.float().mean(0)
+        rows = frame.float() - centre
+        axes = _principal_axes(rows)
+        if later is not None:
+            left, _, right = torch.linalg.svd((rows @ axes).T @ later)
+            axes = axes @ left @ right
+        later = rows @ axes
+        variance = float(later.square().sum() / rows.square().sum().clamp(min=1e-12))
+        centred, along = (part.double().round(decimals=5).tolist() for part in (centre, axes.T))
+        planes.append(Plane(centre=centred, axes=along, variance=round(variance, 3)))
+    return planes[::-1]
+
+
+def _principal_axes(rows: Tensor) -> Tensor:
+    """(d, 2), by subspace iteration, since a whole decomposition takes minutes at thousands of dimensions."""
+    basis = torch.randn(rows.shape[1], 16, generator=seeded(0))
+    for _ in range(8):
+        basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+    within = rows @ basis
+    axes = basis @ torch.linalg.eigh(within.T @ within).eigenvectors.flip(1)
+    return torch.nn.functional.pad(axes, (0, 1))[:, :2]  # vectors may have a single dimension
+
+
+def _tried(search: Search, domain: str, report: DomainReport) -> list[Tried]:
+    """The chosen one first, then those that lasted longest."""
+    varied = [name for name in SEARCHED[1:] if len({getattr(one, name) for one in search.settings if one.trains}) > 1]
+    tried = []
+    for trial, setting in enumerate(search.settings):
+        if (trial, domain) not in search.scores:
+            continue
+        scores = search.scores[trial, domain] or Scores()
+        kept = (one.mean if one else None for one in (scores.precision, scores.transfer, scores.neighbours))
+        figures = (scores.hiding.nonlinear if scores.hiding else None, *kept)
+        tried.append(
+            Tried(
+                setting.alpha if setting.trains else None,
+                ", ".join(f"{name} {getattr(setting, name):g}" for name in varied if setting.trains),
+                search.reached[trial, domain] * setting.trains,
+                not setting.trains if report.alpha is None else trial == search.winner(domain),
+                *(None if figure is None else round(figure, 3) for figure in figures),
+            )
+        )
+    return sorted(tried, key=lambda one: (not one.chosen, one.alpha is not None, -one.step))

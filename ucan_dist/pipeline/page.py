@@ -1,0 +1,30 @@
+"""Drawing a release's page, as the last step of building it."""
+
+from collections.abc import Mapping
+
+from ucan_dist.errors import debugging, first_line
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.request import Request
+from ucan_dist.pipeline.stored import StoredAlignment
+from ucan_dist.records import PAGE, Report
+from ucan_dist.report.facts import Facts, earlier_facts
+from ucan_dist.report.page import draw_page
+from ucan_dist.store.manifest import Shard
+
+
+def with_page(
+    request: Request, job: Job, report: Report, shards: Mapping[str, list[Shard]], alignment: StoredAlignment
+) -> tuple[Report, dict[str, bytes]]:
+    """The finished report, and the page's file. A release that serves well is not lost for want of its page."""
+    try:
+        earlier = earlier_facts(request.output, request.output.current())
+        facts = Facts(report, job.config.model_dump(mode="json"), shards, alignment.exhibits(), earlier)
+        return report.model_copy(update={"has_page": True}), {PAGE: draw_page(facts)}
+    except Exception as error:
+        if debugging():
+            raise
+        job.progress.note(
+            f"Warning: the release will have no {PAGE}, since drawing it failed. {type(error).__name__}: "
+            f"{first_line(error)} `ucan report OUTPUT --html FILE` tries again."
+        )
+        return report, {}
