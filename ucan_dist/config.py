@@ -11,8 +11,10 @@ from ucan_dist.errors import InputError, unknown
 
 MAX_DIMENSION = 8_192
 MAX_DOMAINS = 10_000
+MAX_HISTORY = 10_000
 MAX_K = 100_000
 MAX_LINE_BYTES = 4 << 20
+MAX_TASTE = 1_000
 
 Baseline = Literal["ucan", "dan", "shared", "muse", "umwe", "centre", "qleace"]
 StartName = Literal["none", "centre", "transport", "overlap", "anchored", "self-learned", "searched"]

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ucan_dist.config import MAX_K
+from ucan_dist.config import MAX_K, MAX_TASTE
 from ucan_dist.errors import InputError, listing, unknown
+from ucan_dist.index.blended import search_blended
 from ucan_dist.index.library import check_install, index_width
-from ucan_dist.index.search import OpenShard, search_shards
+from ucan_dist.index.lookup import Lookup
+from ucan_dist.index.search import OpenShard, merge_hits
+from ucan_dist.recommend.blend import Blend
+from ucan_dist.recommend.histories import Histories, History, among
 from ucan_dist.records import Report
-from ucan_dist.store import keys
-from ucan_dist.store.arrays import as_column, as_matrix, as_name, as_text
+from ucan_dist.store.arrays import as_ids, as_matrix, as_name
 from ucan_dist.store.cache import local_path
-from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.manifest import DESCRIPTION, WEIGHTS
 from ucan_dist.store.output import Output
 
@@ -28,13 +31,14 @@ if TYPE_CHECKING:
     from ucan_dist.align.maps import Alignment
 
 Where = Mapping[str, Any] | None
+BLEND = "blend.safetensors"
 
 
 class Hit(NamedTuple):
     id: str
     domain: str
     score: float
-    """The cosine; less the hit's hub penalty if the release ranks by CSLS and the query is from another domain."""
+    """What the hits are ranked by: for a search the cosine, or its CSLS form; for a recommendation the blend."""
 
 
 class Release:
@@ -50,8 +54,8 @@ class Release:
         self._shards = {
             name: [OpenShard(one, self._locate) for one in some] for name, some in self.manifest.shards.items()
         }
-        self._domain_hashes = hash_strings(pa.array(self.domains))
-        self._buckets: dict[int, np.ndarray] = {}
+        self._lookup = Lookup(self.manifest, self._shards, self._locate)
+        self.weight: str | None = self.manifest.settings["columns"]["weight"]
 
     def __repr__(self) -> str:
         return f"Release({self.folder.uri()!r})"
@@ -65,6 +69,12 @@ class Release:
         from ucan_dist.align.maps import Alignment
 
         return Alignment.from_files(*(self.manifest.read(self.folder, name) for name in (DESCRIPTION, WEIGHTS)))
+
+    @functools.cached_property
+    def blend(self) -> Blend:
+        if BLEND in self.manifest.files:
+            return Blend.from_bytes(self.manifest.read(self.folder, BLEND))
+        return Blend() if self.weight else Blend(math.inf)
 
     def search(
         self, id: str | int, within: str, k: int = 10, where: Where = None, domain: str | None = None
@@ -84,12 +94,7 @@ class Release:
         self, ids: Sequence[str | int], within: str, k: int = 10, where: Where = None, domain: str | None = None
     ) -> pa.Table:
         """`search` for many ids, as a table of `query` (a position in `ids`), `rank` (from 1), `id` and `score`."""
-        if isinstance(ids, str):
-            raise InputError(f'search_many takes a list of ids. Found the text "{ids}".')
-        names = as_text(as_column(ids, len(ids), "ids"), "ids")
-        if names.null_count:
-            raise InputError(f"Position {pc.index(names.is_null(), True)} of the ids is empty.")
-        return _table(self._by_id(names, within, k, where, domain))
+        return _table(self._by_id(as_ids(ids), within, k, where, domain))
 
     def search_vectors(
         self, vectors: ArrayLike, domain: str, within: str, k: int = 10, where: Where = None
@@ -102,7 +107,42 @@ class Release:
     ) -> pa.Table:
         """`search_many` for rows of `domain` whose aligned vectors are at hand."""
         self.check_query(within, k, where)
-        return _table(self._answer(vectors, np.full(len(ids), domain == within), ids, within, k, where))
+        return _table(self._similar(vectors, np.full(len(ids), domain == within), ids, within, k, where))
+
+    def recommend(
+        self,
+        ids: History,
+        within: str,
+        k: int = 15,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        weights: Sequence[float] | None = None,
+        taste: float | None = None,
+        skip_unknown: bool = False,
+    ) -> list[Hit]:
+        """The k rows of `within` that best suit a customer who has visited `ids`, and none of those.
+
+        `weights` says how much each visit counts. `taste` replaces the blend's weight on the history's cosine, beside
+        1 on log popularity; infinity is the cosine alone. `skip_unknown` passes over ids that the release lacks.
+        """
+        histories = Histories.of([ids], None if weights is None else [weights])
+        return _hits(self._suited(histories, within, k, where, domain, taste, skip_unknown), within)
+
+    def recommend_many(
+        self,
+        histories: Sequence[History],
+        within: str,
+        k: int = 15,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        weights: Sequence[Sequence[float]] | None = None,
+        taste: float | None = None,
+        skip_unknown: bool = False,
+    ) -> pa.Table:
+        """`recommend` for many customers, as a table like that of `search_many`."""
+        return _table(self._suited(Histories.of(histories, weights), within, k, where, domain, taste, skip_unknown))
 
     def check_query(self, within: str, k: int, where: Where) -> None:
         if not isinstance(within, str):
@@ -119,87 +159,84 @@ class Release:
 
     def _by_id(self, ids: pa.Array, within: str, k: int, where: Where, domain: str | None) -> _Answer:
         self.check_query(within, k, where)
-        vectors, homes = self._look_up(ids, domain)
-        return self._answer(vectors, homes == self.domains.index(within), ids, within, k, where)
+        vectors, homes = self._lookup.find(ids, domain)
+        return self._similar(vectors, homes == self.domains.index(within), ids, within, k, where)
 
     def _by_vector(self, vectors: np.ndarray, domain: str, within: str, k: int, where: Where) -> _Answer:
         self.check_query(within, k, where)
-        return self._answer(
-            self.alignment.transform(vectors, domain), np.full(len(vectors), domain == within), None, within, k, where
-        )
+        aligned = self.alignment.transform(vectors, domain)
+        return self._similar(aligned, np.full(len(vectors), domain == within), None, within, k, where)
 
-    def _answer(
+    def _similar(
         self, vectors: np.ndarray, at_home: np.ndarray, ids: pa.Array | None, within: str, k: int, where: Where
     ) -> _Answer:
-        dimension, csls = self.manifest.dimension, self.manifest.ranking == "csls"
-        queries = np.zeros((len(vectors), index_width(dimension, csls)), np.float32)
-        queries[:, :dimension] = vectors
-        if csls:
-            queries[~at_home, dimension] = -1
-        may_find_itself = ids is not None and bool(at_home.any())
-        scores, found = search_shards(self._shards[within], queries, int(k) + may_find_itself, where or {})
+        queries = self._widened(vectors)
+        if self.manifest.ranking == "csls":
+            queries[~at_home, self.manifest.dimension] = -1
+        own = None if ids is None or not at_home.any() else _Left(ids.filter(at_home), np.flatnonzero(at_home))
+        return self._answer(queries, within, k, where, own)
+
+    def _suited(
+        self,
+        histories: Histories,
+        within: str,
+        k: int,
+        where: Where,
+        domain: str | None,
+        taste: float | None,
+        skip_unknown: bool,
+    ) -> _Answer:
+        self.check_query(within, k, where)
+        blend = self._blend_with(taste)
+        vectors, homes = self._lookup.find(histories.ids, domain, skip_unknown)
+        queries = self._widened(blend.queries(histories.tastes(vectors, homes, self.domains, blend), within))
+        there = homes == self.domains.index(within)
+        visited = _Left(histories.ids.filter(there), histories.owners[there]) if there.any() else None
+        return self._answer(queries, within, k, where, visited, self.weight if blend.weighs_popularity else None)
+
+    def _blend_with(self, taste: float | None) -> Blend:
+        if taste is None:
+            return self.blend
+        if not isinstance(taste, int | float | np.number) or not (0 <= taste <= MAX_TASTE or taste == math.inf):
+            raise InputError(f"taste should be from 0 to {MAX_TASTE:,}, or infinity. Found {taste!r}.")
+        if taste < math.inf and not self.weight:
+            raise InputError("taste is weighed against popularity, which this release lacks. Run with --weight COLUMN.")
+        return dataclasses.replace(self.blend, taste=float(taste))
+
+    def _widened(self, vectors: np.ndarray) -> np.ndarray:
+        queries = np.zeros((len(vectors), index_width(vectors.shape[1], self.manifest.ranking == "csls")), np.float32)
+        queries[:, : vectors.shape[1]] = vectors
+        return queries
+
+    def _answer(
+        self, queries: np.ndarray, within: str, k: int, where: Where, left: _Left | None, weight: str | None = None
+    ) -> _Answer:
+        """By inner product, plus the log of the column `weight` if one is named."""
+        shards, where = self._shards[within], where or {}
+        most = int(k) + (int(np.bincount(left.query).max()) if left else 0)
+        if weight:
+            answers = [search_blended(shard, queries, most, where, weight) for shard in shards]
+        else:
+            answers = [shard.search(queries, most, where) for shard in shards]
+        scores, found = merge_hits(shards, answers, most)
         kept = np.ones(scores.shape, bool)
-        if ids is not None and may_find_itself:
-            own = pc.equal(found, ids.take(np.repeat(np.arange(len(ids)), scores.shape[1])))
-            kept = ~(own.to_numpy(zero_copy_only=False).reshape(scores.shape) & at_home[:, None])
+        if left:
+            kept = ~among(found, np.repeat(np.arange(len(scores)), scores.shape[1]), *left).reshape(scores.shape)
         ranks = kept.cumsum(1)
         kept &= ranks <= k
         return _Answer(
             np.nonzero(kept)[0],
             ranks[kept],
             found if kept.all() else found.filter(kept.ravel()),
-            scores[kept].clip(max=1),
+            scores[kept] if weight else scores[kept].clip(max=1),
         )
 
-    def _look_up(self, ids: pa.Array, domain: str | None) -> tuple[np.ndarray, np.ndarray]:
-        """Each id's aligned vector, and the position of its domain."""
-        hashes = hash_strings(ids)
-        if domain is None:
-            asked, homes = self._possible_homes(hashes)
-        elif (domain := as_name(domain)) in self._shards:
-            asked, homes = np.arange(len(ids)), np.full(len(ids), self.domains.index(domain))
-        else:
-            raise unknown("domain", domain, self.domains)
-        vectors, found = np.zeros((len(ids), self.manifest.dimension), np.float32), np.full(len(ids), -1)
-        for home in np.unique(homes):
-            left = asked[homes == home]
-            for shard in self._shards[self.domains[home]]:
-                if not len(left):
-                    break
-                here, rows = shard.find(
-                    keys.combine(hashes[left], self._domain_hashes[home : home + 1]), ids.take(left)
-                )
-                if len(twice := left[here][found[left[here]] >= 0]):
-                    names = listing(sorted(self.domains[one] for one in homes[asked == twice[0]]))
-                    raise InputError(
-                        f'The id "{ids[twice[0]]}" is in several domains: {names}. '
-                        "Say which with --domain, or domain= in Python."
-                    )
-                if len(rows):
-                    vectors[left[here]], found[left[here]] = shard.vectors(rows)[:, : vectors.shape[1]], home
-                left = np.delete(left, here)
-        if (found < 0).any():
-            place = f'domain "{domain}"' if domain else f"release {self.name}"
-            raise InputError(f'Unknown id "{ids[int(found.argmin())]}": it is not in {place}.')
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True), found
 
-    def _possible_homes(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        buckets, asked, homes = (
-            keys.bucket_of(hashes, len(self.manifest.lookup)),
-            [np.empty(0, int)],
-            [np.empty(0, int)],
-        )
-        for bucket in np.unique(buckets).tolist():
-            if bucket not in self._buckets:
-                self._buckets[bucket] = np.frombuffer(
-                    pa.memory_map(self._locate(self.manifest.lookup[bucket])).read_buffer(), "<u8"
-                )
-            some = np.flatnonzero(buckets == bucket)
-            some = some[hashes[some].argsort()]  # binary searches in order share their cache lines
-            places, domains = keys.domains_holding(self._buckets[bucket], hashes[some], self._domain_hashes)
-            asked.append(some[places])
-            homes.append(domains)
-        return np.concatenate(asked), np.concatenate(homes)
+class _Left(NamedTuple):
+    """Rows that are left out of the answers to some queries."""
+
+    id: pa.Array
+    query: np.ndarray
 
 
 class _Answer(NamedTuple):

@@ -10,7 +10,7 @@ from ucan_dist.errors import InputError, UcanError
 from ucan_dist.index import library
 from ucan_dist.index.build import build_index, index_file, rows_file
 from ucan_dist.index.plan import plan_shards
-from ucan_dist.index.search import OpenShard, search_shards
+from ucan_dist.index.search import OpenShard, merge_hits
 from ucan_dist.store import keys
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.manifest import Run, Shard
@@ -38,7 +38,7 @@ def open_shards(folder, vectors, visitors, cuts=(), gone=(), csls=False, **setti
 
 
 def search(shards, queries, k, where=None):
-    scores, ids = search_shards(shards, queries, k, where or {})
+    scores, ids = merge_hits(shards, [shard.search(queries, k, where or {}) for shard in shards], k)
     return scores, np.array(ids.to_pylist(), int).reshape(scores.shape)
 
 

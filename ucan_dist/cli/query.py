@@ -1,4 +1,4 @@
-"""`ucan search` and `ucan export`."""
+"""`ucan search`, `ucan recommend` and `ucan export`."""
 
 import json
 import sys
@@ -22,18 +22,43 @@ def add(verbs: Verbs) -> None:
     search.add_argument("id", metavar="ID")
     search.add_argument("--domain", help="the row's own domain, if several have the id")
 
+    summary = "find the rows of a domain that best suit a customer's history"
+    recommend = verb(verbs, "recommend", _recommend, summary, *shared, "--json")
+    recommend.add_argument("ids", nargs="+", metavar="ID", help="the rows that the customer has visited")
+    recommend.add_argument("--domain", help="the history's own domain, if several have its ids")
+    recommend.add_argument("--weights", nargs="+", type=float, metavar="W", help="how much each ID counts")
+    recommend.add_argument("--taste", type=float, help="the history's weight beside popularity; inf is taste alone")
+    recommend.add_argument("--skip-unknown", action="store_true", help="pass over ids that the release lacks")
+
     summary = "write the top k in one domain for every row of another, as Parquet"
     export = verb(verbs, "export", _export, summary, *shared, "--address")
     export.add_argument("--from", dest="source", required=True, metavar="DOMAIN")
     export.add_argument("--to", required=True, metavar="URI", help="an empty folder")
 
-    for one, k in ((search, 10), (export, 10)):
+    for one, k in ((search, 10), (recommend, 15), (export, 10)):
         one.add_argument("-k", type=int, default=k, help=f"how many hits (default: {k})")
 
 
 def _search(options: Namespace) -> None:
     release = api.load(options.output, options.release)
     hits = release.search(options.id, options.within, options.k, _filters(options.where), options.domain)
+    _print_hits(release, hits, options)
+
+
+def _recommend(options: Namespace) -> None:
+    release = api.load(options.output, options.release)
+    hits = release.recommend(
+        options.ids,
+        options.within,
+        options.k,
+        _filters(options.where),
+        options.domain,
+        weights=options.weights,
+        taste=options.taste,
+        skip_unknown=options.skip_unknown,
+    )
+    if not release.weight and options.taste is None:
+        print("These go by taste alone. To blend in popularity, run with --weight COLUMN.", file=sys.stderr)
     _print_hits(release, hits, options)
 
 

@@ -15,6 +15,7 @@ from ucan_dist.errors import InputError
 from ucan_dist.index.library import most_effort, on_gpu, parameters
 from ucan_dist.store.keys import find_sorted
 from ucan_dist.store.manifest import Shard
+from ucan_dist.store.sampling import log_weights
 
 GPU_BATCH = 64
 GPU_MOST_K = 2_048
@@ -29,6 +30,7 @@ class OpenShard:
     def __init__(self, shard: Shard, locate: Callable[[str], str]) -> None:
         self.shard, self.locate = shard, locate
         self._lock = threading.Lock()
+        self._weighed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     @functools.cached_property
     def index(self) -> Any:
@@ -68,6 +70,13 @@ class OpenShard:
             if lists is not None and lists.direct_map.no():
                 lists.make_direct_map()
         return self.index.reconstruct_batch(rows)
+
+    def by_weight(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's log weight, and the rows from the heaviest down."""
+        if column not in self._weighed:
+            priors = log_weights(self.table[f"column:{column}"].fill_null(0).to_numpy())
+            self._weighed[column] = priors, np.argsort(-priors, kind="stable")
+        return self._weighed[column]
 
     def allowed(self, where: Mapping[str, Any]) -> np.ndarray | None:
         """Which rows pass the filter, or None for all. A list of values means any of them."""
@@ -125,11 +134,13 @@ class OpenShard:
         return scores, rows[places]
 
 
-def search_shards(
-    shards: Sequence[OpenShard], queries: np.ndarray, k: int, where: Mapping[str, Any]
+def merge_hits(
+    shards: Sequence[OpenShard], found: Sequence[tuple[np.ndarray, np.ndarray]], k: int
 ) -> tuple[np.ndarray, pa.Array]:
-    """Scores (queries, hits), best first, and the hits' ids in one flat array. Ties go to the earlier shard."""
-    found = [shard.search(queries, k, where) for shard in shards]
+    """From each shard's scores and rows: scores (queries, hits), best first, and the hits' ids in one flat array.
+
+    Ties go to the earlier shard.
+    """
     if len(shards) == 1:
         return found[0][0], shards[0].table["id"].take(found[0][1].ravel())
     scores = np.concatenate([scores for scores, _ in found], 1)

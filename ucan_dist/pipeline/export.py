@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,6 +17,7 @@ from ucan_dist.pipeline.progress import Progress
 from ucan_dist.pipeline.spread import as_dataset
 from ucan_dist.release import Release
 from ucan_dist.store.aligned import AlignedReader, row_groups
+from ucan_dist.store.arrays import unit_rows
 from ucan_dist.store.folder import Folder, check_reachable
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.manifest import RECEIPTS, Run
@@ -84,9 +84,7 @@ def _export(
     release, reader = _open(output, name)
     rows, vectors = reader.read(item[1])
     ids = rows["id"].combine_chunks()
-    hits = release.search_aligned(
-        ids, vectors / np.linalg.norm(vectors, axis=1, keepdims=True), source, within, k, where
-    )
+    hits = release.search_aligned(ids, unit_rows(vectors), source, within, k, where)
     sink = pa.BufferOutputStream()
     pq.write_table(hits.set_column(0, "query", ids.take(hits["query"])), sink)
     folder.write(item[0], sink.getvalue())

@@ -23,6 +23,11 @@ def vector_faults(matrix: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def unit_rows(matrix: np.ndarray) -> np.ndarray:
+    """A row of zeros stays as it is."""
+    return matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+
+
 def check_dimension(dimension: int, where: str) -> None:
     if not 2 <= dimension <= MAX_DIMENSION:
         raise InputError(f"{where} have {dimension:,} dimensions. They may have from 2 to {MAX_DIMENSION:,}.")
@@ -97,6 +102,15 @@ def as_text(column: pa.Array, name: str) -> pa.Array:
         raise InputError(f"The {name} should be text or numbers. Found {column.type}.") from None
     empty = pc.equal(text, "")
     return pc.if_else(empty, None, text) if pc.any(empty).as_py() else text
+
+
+def as_ids(ids: Any) -> pa.Array:
+    if isinstance(ids, str):
+        raise InputError(f'The ids should be a list. Found the text "{ids}".')
+    names = as_text(as_column(ids, len(ids), "ids"), "ids")
+    if names.null_count:
+        raise InputError(f"Position {pc.index(names.is_null(), True)} of the ids is empty.")
+    return names
 
 
 def as_domains(domains: Any, rows: int) -> pa.Array:

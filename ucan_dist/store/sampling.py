@@ -35,6 +35,11 @@ def as_weights(column: pa.Array, name: str) -> np.ndarray:
     return weights
 
 
+def log_weights(weights: np.ndarray) -> np.ndarray:
+    """Float32, and finite for a weight of 0."""
+    return np.log(np.maximum(weights, 1e-12)).astype(np.float32)
+
+
 def has_label(kept: Iterable[pa.Array], rows: int) -> np.ndarray:
     labelled = np.zeros(rows, bool)
     for column in kept:
