@@ -53,18 +53,14 @@ class Section(BaseModel):
     def read(cls, path: str | Path | None, assignments: Iterable[str] = (), **values: Any) -> Self:
         """The settings in a YAML file, overridden by `values` and then by `KEY=VALUE` assignments."""
         settings = {} if path is None else _read_yaml(Path(path))
-        settings |= {name: value for name, value in values.items() if value}
-        for assignment in assignments:
-            key, equals, text = assignment.partition("=")
-            if not equals:
-                raise InputError(f'--set takes KEY=VALUE, such as align.alpha=3. Found "{assignment}".')
-            *sections, name = key.strip().split(".")
+        for key, value in [*(item for item in values.items() if item[1]), *map(_parse_assignment, assignments)]:
+            *sections, name = key.split(".")
             level = settings
             for section in sections:
                 if not isinstance(level.get(section), dict):
                     level[section] = {}
                 level = level[section]
-            level[name] = _parse_yaml(text, f"--set {key}")
+            level[name] = value
         return cls.checked(settings)
 
 
@@ -76,6 +72,19 @@ class Columns(Section):
     vector: str = "vector"
     weight: str | None = None
     """Popularity, or any other count that says how well a row's vector is estimated."""
+
+
+class VisitColumns(Section):
+    """Which column of the visits table holds what. Only the first two must be there."""
+
+    user: str = "user"
+    id: str = "id"
+    domain: str = "domain"
+    """Of the visited row. It is needed only if several domains have an id."""
+    home: str = "home"
+    """The user's own domain. By default, the one with most of their visits."""
+    split: str = "split"
+    """Visits with the value `test` are held out."""
 
 
 class Range(Section):
@@ -182,6 +191,9 @@ class Config(Section):
     """Label columns whose meaning should survive. They may be mostly null."""
     filters: Many[str] = ()
     """Further columns that queries may filter on."""
+    visits: Uri | None = None
+    """A table of who visited what, to which recommendations are fitted."""
+    visit_columns: VisitColumns = VisitColumns()
     baselines: Many[Baseline] = ()
     """Other methods to score beside the chosen maps."""
     dtype: Literal["float32", "float16"] = "float32"
@@ -195,6 +207,8 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.align.normalise:
             raise ValueError("a release is searched by direction, so align.normalise can be false only in fit()")
+        if self.visits and not self.columns.weight:
+            raise ValueError("visits fit a blend with popularity, so name its column with --weight or columns.weight")
         roles = {self.columns.id, self.columns.domain, self.columns.vector, "id", "domain", "vector"}
         for name in self.carried:
             if name.casefold() in {role.casefold() for role in roles}:
@@ -221,6 +235,13 @@ def _parse_yaml(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _TextLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{where} is not valid YAML: {error}") from None
+
+
+def _parse_assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise InputError(f'--set takes KEY=VALUE, such as align.alpha=3. Found "{assignment}".')
+    return key.strip(), _parse_yaml(text, f"--set {key}")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

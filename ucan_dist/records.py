@@ -71,6 +71,36 @@ class Traffic(Record):
     written: int = 0
 
 
+class HitRates(Record):
+    """The share of held-out trips on which the traveller went to one of the top k, by how rows were ranked."""
+
+    popularity: float
+    raw: float
+    """By taste alone, on the vectors as they came."""
+    aligned: float
+    """By taste alone."""
+    default: float
+    """By the blend that a run without visits has."""
+    fitted: float
+    gain_error: float
+    """The standard error of `fitted` less `popularity`."""
+
+
+class BackTest(Record):
+    visits: int
+    """Those that were used: all, or a sample by user."""
+    unknown: int
+    """Of those, the visits to ids that the release lacks."""
+    marked: bool
+    """Whether the table said which visits to hold out. If not, the vectors may have been trained on them."""
+    k: int
+    fitted_on: int
+    """Trips. 0 if there were too few, and the blend is the default."""
+    tested_on: int
+    taste: float
+    hit_rates: HitRates | None
+
+
 class Report(Record):
     release: str
     aligned: str
@@ -86,6 +116,7 @@ class Report(Record):
     domains: dict[str, DomainReport]
     reused: str | None = None
     """The output whose alignment was applied. Its figures are from when each map was fitted."""
+    back_test: BackTest | None = None
     held_back: list[str] = []
     """Why the release was not made current when it was built."""
     seconds: dict[str, float]

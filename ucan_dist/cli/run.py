@@ -16,6 +16,8 @@ def add(verbs: Verbs) -> None:
         "folder", nargs="?", default="ucan-demo", metavar="DIR", help="where to write (default: ucan-demo)"
     )
 
+    demo.add_argument("--events", action="store_true", help="only write the made-up events of the tutorial")
+
     run = verb(verbs, "run", _run, "align and index the input, and publish the release", "--set", "--address")
     run.add_argument("config", nargs="?", metavar="CONFIG.yaml")
     run.add_argument("--input", metavar="URI", help="a file, folder or glob")
@@ -23,6 +25,8 @@ def add(verbs: Verbs) -> None:
     run.add_argument(
         "--keep", action="append", metavar="COLUMN", help="a label whose meaning should survive; may be repeated"
     )
+    run.add_argument("--weight", metavar="COLUMN", help="popularity, which recommendations blend in")
+    run.add_argument("--visits", metavar="URI", help="a table of who visited what, to fit recommendations to")
     run.add_argument("--dry-run", action="store_true", help="print the plan and its rough cost, and write nothing")
     run.add_argument("--fresh", action="store_true", help="redo work that earlier runs have finished")
     for one in (demo, run):
@@ -30,7 +34,8 @@ def add(verbs: Verbs) -> None:
 
 
 def _run(options: Namespace) -> None:
-    config = Config.read(options.config, options.set, input=options.input, output=options.output, keep=options.keep)
+    flags = {name: getattr(options, name) for name in ("input", "output", "keep", "visits")}
+    config = Config.read(options.config, options.set, **flags, **{"columns.weight": options.weight})
     if options.dry_run:
         from ucan_dist.pipeline.dry_run import dry_run
 
@@ -43,9 +48,12 @@ def _run(options: Namespace) -> None:
 
 
 def _demo(options: Namespace) -> None:
-    from ucan_dist.demo import show_search, write_cities
+    from ucan_dist.demo import show_search, write_cities, write_events
 
     folder = Path(options.folder)
+    if options.events:
+        print("\n".join(printable(str(path)) for path in write_events(folder)))
+        return
     config = Config.read(None, options.set, input=write_cities(folder), output=folder / "out", keep="category")
     release = api.run(config, address=options.address)
     print(render(release.report), show_search(release, config.output), sep="\n\n")

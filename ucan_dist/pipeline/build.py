@@ -10,7 +10,7 @@ from ucan_dist.pipeline.page import with_page
 from ucan_dist.pipeline.request import Request
 from ucan_dist.pipeline.scan import scan
 from ucan_dist.pipeline.stored import StoredAlignment
-from ucan_dist.records import Ranking, Report, RowCounts
+from ucan_dist.records import BackTest, Ranking, Report, RowCounts
 from ucan_dist.store.domains import order_domains
 from ucan_dist.store.manifest import ALIGNED, MANIFEST, REPORT, Manifest, Shard
 from ucan_dist.store.publishing import objections
@@ -33,8 +33,14 @@ def build_release(request: Request, job: Job, name: str) -> None:
     ranking = alignment.ranking if config.index.ranking == "auto" else config.index.ranking
     with progress.stage("index"):
         shards = build_shards(job, applied.groups, alignment, placed, ranking, request.current)
+    back_test = None
+    if request.visits:
+        from ucan_dist.pipeline.visits import learn_from_visits  # it brings in SciPy
 
-    report = _report(request, job, name, alignment, applied, shards, ranking)
+        with progress.stage("visits"):
+            back_test = learn_from_visits(job, request.visits, applied.groups, placed)
+
+    report = _report(request, job, name, alignment, applied, shards, ranking, back_test)
     report, page = with_page(request, job, report, shards, alignment)
     manifest = Manifest(
         name=name,
@@ -61,6 +67,7 @@ def _report(
     applied: Applied,
     shards: Mapping[str, list[Shard]],
     ranking: Ranking,
+    back_test: BackTest | None,
 ) -> Report:
     rows = {domain: sum(shard.live_rows for shard in some) for domain, some in shards.items()}
     counts = RowCounts(
@@ -85,6 +92,7 @@ def _report(
             if domain in shards
         },
         reused=job.config.align.reuse,
+        back_test=back_test,
         seconds=job.progress.seconds,
         traffic=job.progress.traffic,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ucan_dist.config import Config
 from ucan_dist.errors import InputError, first_line, unknown
 from ucan_dist.pipeline.stored import StoredAlignment
+from ucan_dist.recommend.visits import VisitsTable
 from ucan_dist.store.folder import check_reachable
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.input.survey import Survey, survey
@@ -18,6 +19,7 @@ class Request:
     config: Config
     output: Output
     survey: Survey
+    visits: VisitsTable | None
     current: Manifest | None
     reused: StoredAlignment | None
     fingerprint: str
@@ -29,6 +31,7 @@ class Request:
             check_reachable(uri)
         output = Output(config.output)
         found = patient(survey)(config.input, config.columns, config.carried, output.folder)
+        visits = VisitsTable(config.visits, config.visit_columns) if config.visits else None
         current = _current(output)
         if config.index.factory:
             from ucan_dist.index.library import index_width, new_index
@@ -43,7 +46,8 @@ class Request:
         settings = config.model_dump_json(
             exclude={"input": True, "output": True, "resources": True, "limits": True, "align": {"reuse"}}
         )
-        return cls(config, output, found, current, reused, fingerprint(found.fingerprint, settings, origin))
+        whole = fingerprint(found.fingerprint, settings, origin, visits and visits.fingerprint)
+        return cls(config, output, found, visits, current, reused, whole)
 
     def target(self, rows: dict[str, int]) -> str | None:
         """None leaves it to the largest domain.

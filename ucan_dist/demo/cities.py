@@ -60,12 +60,15 @@ def made_up_cities(sizes: dict[str, int] = CITIES, dimension: int = 32, seed: in
 
 
 def write_cities(folder: Path) -> Path:
+    pq.write_table(made_up_cities(), sink := pa.BufferOutputStream())
+    return write_new(folder / "made-up-cities.parquet", sink.getvalue())
+
+
+def write_new(path: Path, data: pa.Buffer) -> Path:
     """An identical file is left alone, so that a second demo finds nothing to do. Any other is never overwritten."""
-    path, sink = folder / "made-up-cities.parquet", pa.BufferOutputStream()
-    pq.write_table(made_up_cities(), sink)
     if not path.exists():
-        Folder.at(str(folder)).write(path.name, sink.getvalue())
-    elif path.read_bytes() != sink.getvalue().to_pybytes():
+        Folder.at(str(path.parent)).write(path.name, data)
+    elif path.read_bytes() != data.to_pybytes():
         raise InputError(f"{path} exists, and is not what the demo writes. Give the demo another folder.")
     return path
 

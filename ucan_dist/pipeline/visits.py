@@ -1,0 +1,103 @@
+"""The visits stage: find the trips, fetch the raw vectors that they need, fit the blend, and back-test it."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+
+from ucan_dist.errors import InputError
+from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.stored import PlacedAlignment
+from ucan_dist.recommend.back_test import K, back_test
+from ucan_dist.recommend.catalogue import candidate_count, gather_catalogue
+from ucan_dist.recommend.fitting import FEWEST_TRIPS, fit_blend
+from ucan_dist.recommend.trips import Trips, find_trips, rows_visited
+from ucan_dist.recommend.visits import VisitsTable
+from ucan_dist.records import BackTest
+from ucan_dist.store.arrays import unit_rows
+from ucan_dist.store.folder import Folder
+from ucan_dist.store.hashing import fingerprint
+from ucan_dist.store.input.reader import Reader
+from ucan_dist.store.input.survey import Part
+from ucan_dist.store.keys import find_sorted, row_keys
+from ucan_dist.store.manifest import BLEND, Run
+from ucan_dist.store.workspace import WORK, Unit
+
+
+def learn_from_visits(
+    job: Job, table: VisitsTable, groups: Mapping[str, list[Run]], placed: PlacedAlignment
+) -> BackTest:
+    reader, domains = job.survey.reader, list(groups)
+    files = sorted({run.file for runs in groups.values() for run in runs})
+    trips = f"trips-{fingerprint(table.fingerprint, job.survey.fingerprint)}"
+    counts = job.finish(functools.partial(_find, reader, table, domains), {trips: files})[trips]
+    parts = {f"visited-{fingerprint(trips, part.key)}": part for part in job.survey.parts}
+    job.finish(functools.partial(_fetch, reader, trips), parts, data=True)
+    blend = f"blend-{fingerprint(trips, placed.fingerprint)}"
+    fitted = job.finish(functools.partial(_fit, placed, trips, domains), {blend: list(parts)}, device=True)[blend]
+    result = BackTest(**counts, **fitted)
+    job.progress.summary = f"{result.fitted_on:,} trips to fit on, {result.tested_on:,} held out"
+    return result
+
+
+def _find(reader: Reader, table: VisitsTable, domains: Sequence[str], unit: Unit, files: Sequence[str]) -> Any:
+    def batches() -> Iterator[pa.Table]:
+        for name in files:
+            with unit.folder.open(name) as file:
+                yield pq.ParquetFile(file).read(["id", "domain", reader.columns.weight])
+
+    visits = table.read()
+    rows = gather_catalogue(batches(), visits.id, domains, candidate_count(len(domains), reader.dimension))
+    found = rows_visited(visits, rows, domains)
+    if (found < 0).all():
+        raise InputError(
+            f"No visit in {table.uri} is to a row of the input. Check visit_columns, and that ids and domains are "
+            "spelt alike in both."
+        )
+    trips = find_trips(visits, found, rows, domains, reader.dimension)
+    unit.write(_file(unit.key), trips.to_bytes())
+    return {"visits": len(found), "unknown": int((found < 0).sum()), "marked": bool(visits.test.any())}
+
+
+def _fetch(reader: Reader, trips: str, unit: Unit, part: Part) -> None:
+    keys, order = _wanted(unit.folder.uri(), trips)
+    places, vectors = [order[:0]], [np.empty((0, reader.dimension), np.float32)]
+    for rows in reader.read(part.pieces):
+        here, found = find_sorted(keys, row_keys(rows.column("id"), rows.column("domain")))
+        places.append(order[found])
+        vectors.append(rows.vectors[here])
+    unit.write(_file(unit.key), safetensors.numpy.save({"rows": np.concatenate(places), "vectors": np.vstack(vectors)}))
+
+
+@functools.lru_cache(1)
+def _wanted(uri: str, trips: str) -> tuple[np.ndarray, np.ndarray]:
+    """The catalogue's keys, sorted, and their rows."""
+    keys = Trips.from_bytes(Folder.at(uri).read(_file(trips))).rows.key
+    return np.sort(keys), keys.argsort()
+
+
+def _fit(placed: PlacedAlignment, key: str, domains: Sequence[str], unit: Unit, parts: Sequence[str]) -> Any:
+    alignment, trips = placed.load()[0], Trips.from_bytes(unit.folder.read(_file(key)))
+    raw = np.zeros((len(trips.rows.key), alignment.dimension), np.float32)
+    for part in parts:
+        fetched = safetensors.numpy.load(unit.folder.read(_file(part)))
+        raw[fetched["rows"]] = fetched["vectors"]
+    aligned = alignment.transform(raw, pa.array(domains).take(trips.rows.domain))
+    fitting, held_out = trips.only(~trips.test), trips.only(trips.test)
+    blend = fit_blend(fitting, aligned, domains)
+    unit.write(BLEND, blend.to_bytes())
+    return {
+        "k": K,
+        "fitted_on": len(fitting) if len(fitting) >= FEWEST_TRIPS else 0,
+        "tested_on": len(held_out),
+        "taste": blend.taste,
+        "hit_rates": back_test(held_out, unit_rows(raw), aligned, domains, blend) if len(held_out) else None,
+    }
+
+
+def _file(key: str) -> str:
+    return f"{WORK}/{key}.safetensors"

@@ -1,0 +1,43 @@
+"""The back-test: on how many held-out trips the traveller went to one of the top 15 (the paper's Table IX)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ucan_dist.recommend.blend import Blend
+from ucan_dist.recommend.fitting import arrivals
+from ucan_dist.recommend.trips import Trips
+from ucan_dist.records import HitRates
+
+K = 15
+BLOCK_SCORES = 1 << 22
+
+
+def back_test(trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Sequence[str], blend: Blend) -> HitRates:
+    """`raw` and `aligned` are the catalogue's unit rows."""
+    ways = {
+        "popularity": (aligned, Blend(0)),
+        "raw": (raw, Blend(math.inf)),
+        "aligned": (aligned, Blend(math.inf)),
+        "default": (aligned, Blend()),
+        "fitted": (aligned, blend),
+    }
+    found = {name: hits(trips, vectors, domains, one) for name, (vectors, one) in ways.items()}
+    gains = found["fitted"].astype(float) - found["popularity"]
+    error = float(gains.std() / math.sqrt(len(gains)))
+    return HitRates(**{name: float(one.mean()) for name, one in found.items()}, gain_error=error)
+
+
+def hits(trips: Trips, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
+    """For each trip, whether the blend's top K among the destination's candidates has a row that was visited."""
+    tastes, found = arrivals(trips, vectors, domains, blend), np.zeros(len(trips), bool)
+    for domain in np.unique(trips.destination):
+        rows, going = trips.rows.candidates(domain), np.flatnonzero(trips.destination == domain)
+        candidates, priors = vectors[rows].T, trips.rows.prior[rows] * blend.weighs_popularity
+        for some in np.array_split(going, -(-len(going) * len(rows) // BLOCK_SCORES)):
+            scores = blend.queries(tastes[some], domains[domain]) @ candidates + priors
+            scores[trips.known[some][:, rows].nonzero()] = -np.inf
+            best = np.argpartition(-scores, min(K, len(rows)) - 1, axis=1)[:, :K]
+            found[some] = np.take_along_axis(trips.away[some][:, rows].toarray(), best, 1).any(1)
+    return found

@@ -1,0 +1,78 @@
+"""The visits table, read into hashes. A table too large to hold is sampled by user."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ucan_dist.config import VisitColumns
+from ucan_dist.errors import InputError
+from ucan_dist.store.arrays import plain
+from ucan_dist.store.hashing import fingerprint, hash_strings
+from ucan_dist.store.input.labels import as_names
+from ucan_dist.store.input.tables import PlainTable
+
+MOST_VISITS = 10_000_000
+ABSENT = 0
+"""In place of the hash of a value that a row does not have."""
+_DEFAULTS = VisitColumns()
+
+
+class Visits(NamedTuple):
+    """One entry for each visit: hashes, and whether it is held out."""
+
+    user: np.ndarray
+    id: np.ndarray
+    domain: np.ndarray
+    home: np.ndarray
+    test: np.ndarray
+
+    def only(self, rows: np.ndarray) -> "Visits":
+        return Visits(*(column[rows] for column in self))
+
+
+class VisitsTable:
+    """Opening it checks the columns, and reads no more than the start of one file."""
+
+    def __init__(self, uri: str, columns: VisitColumns) -> None:
+        self.uri, self.names = uri, columns.model_dump()
+        self.table = PlainTable(uri, [*self.names.values(), "item"])
+        layout = self.table.layout()
+        if columns.id == _DEFAULTS.id and self.table.find(layout, "item"):  # as in the events that `embed` reads
+            self.names["id"] = "item"
+        for role, name in list(self.names.items()):
+            if not self.table.find(layout, name):
+                if role in ("user", "id") or name != getattr(_DEFAULTS, role):
+                    raise layout.missing(name, f"Set visit_columns.{role} to one of these.")
+                del self.names[role]
+        self.fingerprint = fingerprint(self.table.folder.uri(), self.names, [one.identity for one in self.table.files])
+
+    def read(self) -> Visits:
+        """Of the users whose hashes are the lowest, so that the order of files and rows does not matter."""
+        some: list[Visits] = []
+        highest, held = np.uint64(2**64 - 1), 0
+        for batch in self.table.read(list(dict.fromkeys(self.names.values())), advice="Give it to every file."):
+            visits = self._hashed(batch)
+            some.append(visits.only((visits.user != ABSENT) & (visits.user <= highest)))
+            held += len(some[-1].user)
+            while held > MOST_VISITS:
+                highest >>= np.uint64(1)
+                some = [one.only(one.user <= highest) for one in some]
+                held = sum(len(one.user) for one in some)
+        if not held:
+            raise InputError(f"There are no visits with a user in {self.uri}.")
+        return Visits(*map(np.concatenate, zip(*some, strict=True)))
+
+    def _hashed(self, batch: pa.Table) -> Visits:
+        def text(role: str) -> pa.Array:
+            if role not in self.names:
+                return pa.nulls(len(batch), pa.string())
+            return as_names(plain(batch[self.names[role]]), f'values of "{self.names[role]}" in {self.uri}')
+
+        def hashes(names: pa.Array) -> np.ndarray:
+            return hash_strings(names.fill_null("")) * names.is_valid().to_numpy(zero_copy_only=False)
+
+        test = pc.equal(pc.utf8_lower(text("split")), "test").fill_null(False).to_numpy(zero_copy_only=False)
+        user, id, domain, home = (hashes(text(role)) for role in ("user", "id", "domain", "home"))
+        return Visits(user, id, domain, home, test)
