@@ -1,0 +1,139 @@
+"""The UCAN paper's false-label experiment (Table VIII and figure 6), and what it leaves out.
+
+python benchmarks/audit.py paper DATA    train on the largest city, test on the next
+python benchmarks/audit.py leak DATA     how many false labels an alignment that was fitted on them hides
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from measuring import markdown
+from sklearn.metrics import f1_score
+
+import ucan_dist
+from ucan_dist.tasks.audit.classifier import Classifier, Features
+from ucan_dist.tasks.audit.judge import ranks
+
+CHANGED = 0.1
+KS = (1, 2, 3, 5, 7, 10, 15)
+
+
+def read(path):
+    """The rows that have a category, their unit vectors, and the categories as codes."""
+    frame = pd.read_parquet(path).dropna(subset="category")
+    vectors = np.stack(frame.vector).astype(np.float32)
+    labels = pd.factorize(frame.category, sort=True)[0]
+    return frame.domain.to_numpy(str), vectors / np.linalg.norm(vectors, axis=1, keepdims=True), labels
+
+
+def falsified(labels, among, random):
+    """With a tenth of the rows `among` given another label, each equally likely."""
+    count, reported = labels.max() + 1, labels.copy()
+    rows = random.choice(np.flatnonzero(among), round(CHANGED * among.sum()), replace=False)
+    reported[rows] = (labels[rows] + random.integers(1, count, len(rows))) % count
+    return reported
+
+
+def aligned(vectors, domains, labels=None, **settings):
+    keep = None if labels is None else {"category": labels}
+    return ucan_dist.fit(vectors, domains, keep, **settings).transform(vectors, domains)
+
+
+def figures(scores, true, reported):
+    """`scores` are of the test city's rows."""
+    best, classes = scores.argmax(1).numpy(), np.unique(true)
+    true_ranks, reported_ranks = (ranks(scores, torch.from_numpy(one)).numpy() for one in (true, reported))
+    return {
+        "micro F1": f1_score(true, best, average="micro"),
+        "macro F1": f1_score(true, best, labels=classes, average="macro", zero_division=0),
+        "hit@3": np.mean(true_ranks <= 3),
+        "hit@5": np.mean(true_ranks <= 5),
+        **{("F1", k): f1_score(true != reported, reported_ranks > k) for k in KS},
+        **{("flagged", k): np.sum(reported_ranks > k) for k in KS},
+    }
+
+
+def paper(name, domains, vectors, labels, seeds):
+    home, away = pd.Series(domains).value_counts().index[:2]
+    count, both = labels.max() + 1, np.isin(domains, [home, away])
+    domains, vectors, labels = domains[both], vectors[both], labels[both]
+    train, test, runs = domains == home, domains == away, defaultdict(list)
+    for seed in range(seeds):
+        reported = falsified(labels, test, np.random.default_rng(seed))
+        # The anchored alignment is also scored on rows whose labels it was not given.
+        unseen = test & (np.random.default_rng([seed, 1]).random(len(test)) < 0.5)
+        settings = {"target": home, "seed": seed}
+        spaces = {
+            "raw": (vectors, test),
+            "`muse`": (aligned(vectors, domains, method="muse", **settings), test),
+            "ours, no labels": (aligned(vectors, domains, **settings), test),
+            "ours, anchored": (aligned(vectors, domains, reported, **settings), test),
+            "ours, anchored on the other half": (
+                aligned(vectors, domains, np.where(unseen, None, reported), **settings),
+                unseen,
+            ),
+        }
+        for method, (space, scored) in spaces.items():
+            zeros = np.zeros(len(space), int)
+            studied, rates = np.ones((1, train.sum()), bool), np.ones(count, np.float32)
+            classifier = Classifier(Features(space[train], zeros[train]), labels[train], studied, rates, 1, seed)
+            scores = classifier.scores(Features(space[scored], zeros[scored]), zeros[scored]).cpu()
+            runs[method].append(figures(scores, labels[scored], reported[scored]))
+    means = {method: {key: np.mean([run[key] for run in some]) for key in some[0]} for method, some in runs.items()}
+    changed = round(CHANGED * test.sum())
+    print(f"{name}: {count} labels, {home} ({train.sum():,} rows) to {away} ({test.sum():,}, {changed:,} changed)\n")
+    table = {
+        method: {
+            key: f"{one[key]:.3f}" + f" (x{one[key] / means['raw'][key]:.2f})" * (key in ("micro F1", "hit@3"))
+            for key in ("micro F1", "macro F1", "hit@3", "hit@5")
+        }
+        for method, one in means.items()
+    }
+    print(markdown(table), end="\n\n")
+    table = {
+        method: {f"k = {k}": f"{one['F1', k]:.2f} / {one['flagged', k]:,.0f}" for k in KS}
+        for method, one in list(means.items())[:-1]
+    }
+    print(markdown(table), end="\n\n", flush=True)
+
+
+def leak(name, domains, vectors, labels, seeds):
+    """Each row is judged twice: in an alignment that was given its reported label, and in one that was not."""
+    codes, count = pd.factorize(domains)[0], labels.max() + 1
+    source, runs = domains != pd.Series(domains).value_counts().index[0], defaultdict(list)
+    for seed in range(seeds):
+        random = np.random.default_rng(seed)
+        reported = falsified(labels, np.ones(len(labels), bool), random)
+        folds, half = random.integers(5, size=len(labels)), random.random(len(labels)) < 0.5
+        for given in (half, ~half):
+            rows = Features(aligned(vectors, domains, np.where(given, reported, None), seed=seed), codes)
+            studied, rates = folds != np.arange(5)[:, None], np.ones(count, np.float32)
+            scores = Classifier(rows, reported, studied, rates, codes.max() + 1, seed).scores(rows, folds).cpu()
+            places = ranks(scores, torch.from_numpy(reported)).numpy()
+            for kind, some in {"given to": given, "kept from": ~given}.items():
+                runs[kind].append(np.stack([places, reported != labels])[:, some & source])
+    table = {}
+    for kind, some in runs.items():
+        places, false = np.concatenate(some, 1)
+        table[f"{name}: label {kind} the alignment"] = {
+            f"{what}, k = {k}": f"{np.mean(places[false == wanted] > k):.1%}"
+            for k in (1, 5)
+            for what, wanted in (("false flagged", 1), ("true flagged", 0))
+        }
+    print(markdown(table), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("experiment", choices=["paper", "leak"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--sets", nargs="+", default=["venues_simulated", "venues_yelp"])
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    for name in options.sets:
+        experiment = paper if options.experiment == "paper" else leak
+        experiment(name, *read(options.data / f"{name}.parquet"), options.seeds)

@@ -1,0 +1,105 @@
+"""`ucan audit`."""
+
+import json
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from ucan_dist import api
+from ucan_dist.cli.options import Verbs, verb
+from ucan_dist.errors import InputError
+from ucan_dist.report.text import printable, table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from ucan_dist.store.folder import Folder
+
+SHOWN_ROWS = 50
+JSON_BATCH = 10_000
+
+
+def add(verbs: Verbs) -> None:
+    summary = "flag each row whose label is not among its k likeliest"
+    audit = verb(verbs, "audit", _audit, summary, "output", "--release", "--set", "--json")
+    audit.add_argument("--label", required=True, metavar="COLUMN", help="a kept or filter column of the release")
+    audit.add_argument("-k", help="how many labels count as likely (default: 5)")
+    audit.add_argument(
+        "--series", action="append", metavar="COLUMN", help="a list of numbers over time for each row; may be repeated"
+    )
+    audit.add_argument("--series-table", metavar="URI", help="the table that has them (default: the release's input)")
+    audit.add_argument("--limit", metavar="N", help=f"only the N most suspicious (default: all; {SHOWN_ROWS} as text)")
+    audit.add_argument("--to", metavar="URI", help="also write the flagged rows to this new Parquet file")
+
+
+def _audit(options: Namespace) -> None:
+    from ucan_dist.tasks.audit import audit
+    from ucan_dist.tasks.audit.settings import AuditSettings
+
+    given = {name: getattr(options, name) for name in ("label", "k", "series", "series_table", "limit")}
+    settings = AuditSettings.read(None, options.set, **given)
+    release, destination = api.load(options.output, options.release), options.to and _new_file(options.to)
+    limit = settings.limit or (None if options.json or options.to else SHOWN_ROWS)
+    findings = audit(release, progress=_note, **settings.model_dump() | {"limit": limit})
+    if destination:
+        _write(findings.suspects, *destination)
+    if options.json:
+        _print_json(findings.suspects)
+    elif findings.flagged:
+        shown = findings.suspects[: settings.limit or SHOWN_ROWS]
+        _print_table(shown)
+        if len(shown) < findings.flagged:
+            _note(f"These are the {len(shown):,} most suspicious. Without --limit, --json and --to give all.")
+    for line in findings.summary():
+        _note(line)
+
+
+def _note(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def _print_table(suspects: "pa.Table") -> None:
+    rows = [
+        [one["id"], one["domain"], one["reported"], f"{one['probability']:.1e}", ", ".join(one["likely"])]
+        for one in suspects.to_pylist()
+    ]
+    print(table(["id", "domain", "reported", "probability", "likely"], rows, right=["probability"]), flush=True)
+
+
+def _print_json(suspects: "pa.Table") -> None:
+    """A batch at a time: there may be millions of rows."""
+    sys.stdout.write("[")
+    for first in range(0, len(suspects), JSON_BATCH):
+        sys.stdout.write(
+            ", " * bool(first) + json.dumps(_spelt_out(suspects.slice(first, JSON_BATCH)).to_pylist())[1:-1]
+        )
+    print("]", flush=True)
+
+
+def _spelt_out(suspects: "pa.Table") -> "pa.Table":
+    import pyarrow as pa
+
+    kinds = dict.fromkeys(("id", "domain", "reported"), pa.string()) | {"likely": pa.list_(pa.string())}
+    return suspects.cast(pa.schema([(field.name, kinds.get(field.name, field.type)) for field in suspects.schema]))
+
+
+def _new_file(uri: str) -> tuple["Folder", str]:
+    from ucan_dist.store.folder import Folder, check_reachable
+
+    if not uri.lower().endswith(".parquet"):
+        raise InputError(f'--to writes Parquet, so the name should end in .parquet. Found "{uri}".')
+    parent, slash, name = uri.rpartition("/")
+    check_reachable(parent + slash or ".")
+    folder = Folder.at(parent + slash or ".")
+    if folder.has(name):
+        raise InputError(f"{folder.uri(name)} is already there. Remove it, or give --to another name.")
+    return folder, name
+
+
+def _write(suspects: "pa.Table", folder: "Folder", name: str) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    pq.write_table(suspects, sink, store_schema=False)  # so that readers see plain text, not dictionaries
+    folder.write(name, sink.getvalue())

@@ -1,0 +1,78 @@
+"""The labelled rows of a release, a bounded piece at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ucan_dist.errors import InputError, listing
+from ucan_dist.release import Release
+from ucan_dist.store.input.labels import as_names
+from ucan_dist.store.manifest import ALIGNED
+
+PIECE_VALUES = 1 << 22
+MOST_THREADS = 16
+
+T = TypeVar("T")
+
+
+class Piece(NamedTuple):
+    file: str
+    footer: pq.FileMetaData
+    groups: list[int]
+
+
+class LabelledRows:
+    def __init__(self, release: Release, label: str) -> None:
+        self._folder, self.column = release.folder, _column(release, label)
+        self._pieces: list[Piece] = []
+        files = sorted(name for name in release.manifest.files if name.startswith(f"{ALIGNED}/"))
+        with ThreadPoolExecutor(MOST_THREADS) as pool:
+            footers = list(pool.map(self._footer, files))
+        self.total = sum(footer.num_rows for footer in footers)
+        """Rows, with a label or without."""
+        for file, footer in zip(files, footers, strict=True):
+            values = PIECE_VALUES
+            for group in range(footer.num_row_groups):
+                if values >= PIECE_VALUES:
+                    self._pieces.append(Piece(file, footer, []))
+                    values = 0
+                self._pieces[-1].groups.append(group)
+                values += footer.row_group(group).num_rows * release.manifest.dimension
+
+    def each(self, work: Callable[[pa.Table], T], columns: Sequence[str] = ("id", "domain", "vector")) -> Iterator[T]:
+        """`work` on each piece, in order, on a few threads. A piece has `columns`, and `label` as text, never null."""
+        threads = min(pa.cpu_count(), MOST_THREADS)
+        begun: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for piece in self._pieces:
+                begun.append(pool.submit(lambda piece: work(self._read(piece, columns)), piece))
+                if len(begun) > threads:
+                    yield begun.popleft().result()
+            yield from (one.result() for one in begun)
+
+    def _footer(self, file: str) -> pq.FileMetaData:
+        with self._folder.open(file) as source:
+            return pq.read_metadata(source)
+
+    def _read(self, piece: Piece, columns: Sequence[str]) -> pa.Table:
+        with self._folder.open(piece.file) as source:
+            file = pq.ParquetFile(source, metadata=piece.footer, pre_buffer=not self._folder.is_local)
+            table = file.read_row_groups(piece.groups, [*columns, self.column], use_threads=False)
+        labels = as_names(table[self.column].combine_chunks(), f'values of "{self.column}"')
+        table = pa.table({name: table[name] for name in columns} | {"label": labels})
+        return table.filter(labels.is_valid()) if labels.null_count else table
+
+
+def _column(release: Release, label: str) -> str:
+    carried = release.manifest.filters
+    for name in sorted(carried, key=lambda name: name != label):
+        if name.casefold() == label.casefold():
+            return name
+    raise InputError(
+        f'Column "{label}" is not among the kept and filter columns of release {release.name}: {listing(carried)}. '
+        "Add it to filters and run again, which with align.reuse takes no training."
+    )
