@@ -6,14 +6,16 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from ucan_dist.cli.options import Verbs, verb
-from ucan_dist.report.text import render, table
+from ucan_dist.errors import InputError, first_line
+from ucan_dist.report.text import printable, render, table
 
 if TYPE_CHECKING:
     from ucan_dist.store.output import Output
 
 
 def add(verbs: Verbs) -> None:
-    verb(verbs, "report", _report, "show each domain's verdict and figures", "output", "--release", "--json")
+    report = verb(verbs, "report", _report, "show each domain's verdict and figures", "output", "--release", "--json")
+    report.add_argument("--html", metavar="FILE", help="save the report's page, with its pictures, as this file or URI")
 
     summary = "list the releases, switch to one, or remove old ones"
     releases = verb(verbs, "releases", _releases, summary, "output", "--json")
@@ -30,8 +32,28 @@ def open_output(uri: str) -> "Output":
 
 
 def _report(options: Namespace) -> None:
-    report = open_output(options.output).report(options.release)
-    print(report.model_dump_json(indent=1) if options.json else render(report, full=True))
+    output = open_output(options.output)
+    report = output.report(options.release)
+    if options.html is not None:
+        _save_page(output, report.release, options.html)
+    if options.json:
+        print(report.model_dump_json(indent=1))
+    elif options.html is None:
+        print(render(report, full=True))
+
+
+def _save_page(output: "Output", release: str, file: str) -> None:
+    from ucan_dist.report.page import page_of
+    from ucan_dist.store.folder import Folder
+
+    if not file.lower().endswith((".html", ".htm")):  # so that a slip cannot overwrite data
+        raise InputError(f'--html takes a file whose name ends in .html. Found "{file}".')
+    page, place = page_of(output, release), Folder.at(file)
+    try:
+        place.write("", page)
+    except OSError as error:
+        raise InputError(f"Cannot write {place.uri()}: {first_line(error)}") from None
+    print(f"Saved the page of release {release} as {printable(place.uri())}", file=sys.stderr)
 
 
 def _releases(options: Namespace) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ucan_dist.records import DomainReport, Figures, Report
 
 MOST_DOMAINS = 40
-_URGENCY = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
+URGENCY = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
 _LEGEND = (
     "Raw > aligned, on held-out rows. Domain AUC: 0.50 means that the domain is hidden. Transfer: AUC of the\n"
     "target's label classifier. Precision: the share of the 10 nearest target rows with the query's label."
@@ -35,9 +35,14 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[
     )
 
 
+def by_urgency(report: Report) -> list[tuple[str, DomainReport]]:
+    """The target, then the worst verdicts, and within each the largest domains."""
+    return sorted(report.domains.items(), key=lambda item: (URGENCY[item[1].verdict], -item[1].rows))
+
+
 def render(report: Report, full: bool = False) -> str:
     """`full` shows every domain, and the papers' own figures."""
-    ordered = sorted(report.domains.items(), key=lambda item: (_URGENCY[item[1].verdict], -item[1].rows))
+    ordered = by_urgency(report)
     shown = ordered if full else ordered[:MOST_DOMAINS]
     sources = [(name, one) for name, one in shown if one.verdict != "target"]
     hidden = len(ordered) - len(shown)
@@ -56,7 +61,7 @@ def render(report: Report, full: bool = False) -> str:
 
 def _headline(report: Report) -> str:
     verdicts = Counter[str](one.verdict for one in report.domains.values() if one.verdict != "target")
-    tally = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in _URGENCY if verdict in verdicts)
+    tally = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in URGENCY if verdict in verdicts)
     return (
         f"Release {report.release}: {report.rows.indexed:,} rows in {len(report.domains):,} domains, "
         f"mapped into {printable(report.target)}." + (tally and f" {tally}.")
@@ -144,4 +149,8 @@ def _footer(report: Report) -> str:
             f"Rejected {report.rows.rejected:,} of {report.rows.read:,} rows ({reasons}). "
             "They are listed in rejects/, beside aligned/."
         )
-    return "\n".join(map(printable, [*lines, f"Aligned vectors: {report.aligned}"]))
+    lines.append(f"Aligned vectors: {report.aligned}")
+    lines.append(f"Report page: {report.page or 'none was stored'}")
+    if not report.page or "://" in report.page:
+        lines.append("To get a page on this machine: ucan report OUTPUT --html report.html")
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,42 @@
+// Each domain's mean along each dimension, raw and aligned.
+
+function drawMeans() {
+  const rows = domains.filter((one) => one.means);
+  const sizes = Int32Array.from(rows.flatMap((one) => one.means.flat()), Math.abs).sort();
+  const most = Math.max(1, sizes[Math.floor(0.99 * sizes.length)]);
+  const names = rows.map((one) =>
+    element("button", { class: one === state.domain && "chosen", title: one.name, click: () => choose(one) }, one.name),
+  );
+  const maps = ["Raw", "Aligned"].map((name, side) => heatmap(rows, name, side, most));
+  const body = element("div", { class: "heat rows" }, element("div", {}, names), maps);
+  const chosen = names[rows.indexOf(state.domain)];
+  if (chosen) requestAnimationFrame(() => (body.scrollTop = chosen.offsetTop - body.clientHeight / 2));
+  const titles = ["", "Raw", "Aligned"].map((name) => element("figcaption", {}, element("b", {}, name)));
+  const scale = [`−${fixed(most / 100)}`, element("span", { class: "ramp" }), `+${fixed(most / 100)}`];
+  return [
+    element("div", { class: "heat" }, titles),
+    body,
+    element("div", { class: "controls was" }, scale, element("span", {}, "1 is the size of a typical coordinate")),
+  ];
+}
+
+/** One pixel for each cell, which the style sheet stretches. */
+function heatmap(rows, name, side, most) {
+  const [width, height] = [data.dimensions.length, rows.length];
+  const canvas = element("canvas", { width, height, role: "img", "aria-label": `${name} domain means` });
+  const [low, middle, high] = ["series-0", "panel", "series-5"].map((one) =>
+    colour(one).match(/\w\w/g).map((pair) => parseInt(pair, 16)),
+  );
+  const image = new ImageData(width, height);
+  rows.flatMap((one) => one.means[side]).forEach((value, cell) => {
+    const [end, share] = [value < 0 ? low : high, Math.min(1, Math.abs(value) / most)];
+    image.data.set([...middle.map((from, channel) => from + share * (end[channel] - from)), 255], 4 * cell);
+  });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return explorable(canvas, (x, y) => {
+    const [domain, column] = [rows[Math.floor(y * height)], Math.floor(x * width)];
+    const value = domain?.means[side][column];
+    if (value === undefined) return null;
+    return { text: `${domain.name} · dimension ${data.dimensions[column]} · ${fixed(value / 100)}`, domain };
+  });
+}

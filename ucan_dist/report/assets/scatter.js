@@ -1,0 +1,159 @@
+// Rows on their principal components: before and after, and over training.
+
+const COLOURS = 7;
+const SMALL_POINTS = 2500;
+
+/** Every drawn row, with the domains interleaved so that none hides the others. */
+const points = domains
+  .filter((domain) => domain.points)
+  .flatMap((domain) => {
+    const count = domain.points[0].length / 2;
+    return Array.from({ length: count }, (_, row) => ({ domain, row, turn: (row + 0.5) / count }));
+  })
+  .sort((a, b) => a.turn - b.turn);
+
+const labelOf = (point) => point.domain.labels[state.column]?.[point.row] ?? null;
+const isShown = (point) => !state.domain || point.domain === state.domain || point.domain === target;
+
+/** A colouring gives the series of each point, or undefined for grey. Past the colours, series differ in shape. */
+function byDomain() {
+  const drawn = domains.filter((one) => one.points);
+  const named = drawn.length <= COLOURS ? drawn : [target, ...featured(COLOURS - 1, (one) => one.points)];
+  const series = new Map(named.filter((one) => one?.points).map((one, place) => [one, place]));
+  const entries = [...series].map(([one, place]) =>
+    legendEntry(place, one === target ? `${one.name} (target)` : one.name, one === state.domain, () =>
+      choose(one === state.domain ? null : one),
+    ),
+  );
+  return {
+    name: "domain",
+    seriesOf: (point) => (isShown(point) ? series.get(point.domain) : undefined),
+    legend: legend(entries, drawn.length > series.size && `${whole(drawn.length - series.size)} others`),
+  };
+}
+
+function byLabel() {
+  const counts = new Map();
+  for (const point of points) counts.set(labelOf(point), (counts.get(labelOf(point)) ?? 0) + 1);
+  const unlabelled = counts.delete(null);
+  const commonest = [...counts].sort((a, b) => b[1] - a[1]).slice(0, counts.size <= 2 * COLOURS ? undefined : COLOURS);
+  const series = new Map(commonest.map(([label], place) => [label, place]));
+  const entries = [...series].map(([label, place]) =>
+    legendEntry(place, label, label === state.label, () =>
+      update({ label: label === state.label ? null : label }, "pictures", "training"),
+    ),
+  );
+  const rest = [counts.size > series.size && `${whole(counts.size - series.size)} others`, unlabelled && "no label"];
+  return {
+    name: data.columns[state.column],
+    seriesOf: (point) =>
+      isShown(point) && (state.label ?? labelOf(point)) === labelOf(point) ? series.get(labelOf(point)) : undefined,
+    legend: legend(entries, rest.filter(Boolean).join(", or ")),
+  };
+}
+
+const legend = (entries, rest) =>
+  element("div", { class: "legend" }, entries, rest ? element("span", { class: "was" }, swatch(), rest) : null);
+const legendEntry = (series, text, pressed, click) =>
+  element("button", { "aria-pressed": String(pressed), title: text, click }, swatch(series), element("bdi", {}, text));
+const seriesColour = (series) => colour(series === undefined ? "faint" : `series-${series % COLOURS}`);
+
+function swatch(series) {
+  const canvas = element("canvas", { width: 24, height: 24 });
+  const pen = canvas.getContext("2d");
+  pen.fillStyle = seriesColour(series);
+  mark(pen, series, 12, 13, 8);
+  return canvas;
+}
+
+function mark(pen, series, x, y, radius) {
+  pen.beginPath();
+  if (series >= COLOURS) {
+    pen.moveTo(x, y - 1.5 * radius);
+    pen.lineTo(x + 1.4 * radius, y + radius);
+    pen.lineTo(x - 1.4 * radius, y + radius);
+  } else {
+    pen.arc(x, y, radius, 0, 2 * Math.PI);
+  }
+  pen.fill();
+}
+
+/** From a point to its place in the frame's picture, as shares of the width and height. Both have one scale. */
+function placing(frame) {
+  const along = (point, axis) => point.domain.points[frame][2 * point.row + axis];
+  const ranges = [0, 1].map((axis) => {
+    const values = Int32Array.from(points, (point) => along(point, axis)).sort();
+    return [values[0], values.at(-1)];
+  });
+  const span = 1.1 * Math.max(1, ...ranges.map(([low, high]) => high - low));
+  return (point) => ranges.map(([low, high], axis) => 0.5 + (along(point, axis) - (low + high) / 2) / span);
+}
+
+function scatter(frame, name, colouring, small) {
+  const size = small ? 340 : 600;
+  const label = `${name}, coloured by ${colouring.name}`;
+  const canvas = element("canvas", { class: "scatter", width: size, height: size, role: "img", "aria-label": label });
+  const pen = canvas.getContext("2d");
+  const place = placing(frame);
+  const inks = new Map([undefined, ...Array(2 * COLOURS).keys()].map((series) => [series, seriesColour(series)]));
+  const all = points.map((point) => ({ point, series: colouring.seriesOf(point) }));
+  const [grey, coloured] = [true, false].map((wanted) => {
+    const some = all.filter((one) => (one.series === undefined) === wanted);
+    const stride = small ? Math.ceil(some.length / SMALL_POINTS) : 1;
+    return some.filter((_, place) => place % stride === 0);
+  });
+  const radius = (coloured.length > 3000 ? 2.4 : 3.8) * (small ? 0.7 : 1);
+  for (const { point, series } of [...grey, ...coloured]) {
+    const [x, y] = place(point);
+    const stressed = series !== undefined && point.domain === state.domain && point.domain.points[0].length < 200;
+    pen.globalAlpha = series === undefined ? 0.45 : stressed ? 1 : 0.8;
+    pen.fillStyle = inks.get(series);
+    mark(pen, series, x * size, y * size, radius * (series === undefined ? 0.7 : stressed ? 1.5 : 1));
+  }
+  return explorable(canvas, (x, y) => {
+    let [nearest, least] = [null, 0.03];
+    for (const point of points) {
+      const [across, down] = place(point);
+      const distance = Math.hypot(across - x, down - y);
+      if (distance < least) [nearest, least] = [point, distance];
+    }
+    const words = nearest && [nearest.domain.name, labelOf(nearest)].filter((one) => one !== null);
+    return nearest && { text: words.join(" · "), domain: nearest.domain };
+  });
+}
+
+const colourings = () => (data.columns.length ? [byDomain(), byLabel()] : [byDomain()]);
+
+function drawPictures() {
+  const picked = (column) => update({ column, label: null }, "pictures", "training", "neighbours");
+  const halves = colourings().map((colouring, place) => {
+    const choice = place && data.columns.length > 1 ? select("Label", data.columns, state.column, picked) : null;
+    const ends = [[0, "Raw"], [data.variances.length - 1, "Aligned"]].map(([frame, name]) => {
+      const share = ` · ${Math.round(100 * data.variances[frame])}% of variance`;
+      const caption = element("figcaption", {}, element("b", {}, name), share);
+      return element("figure", {}, caption, scatter(frame, name, colouring, false));
+    });
+    const title = element("h3", { class: "by" }, "Coloured by ", choice ?? colouring.name);
+    return element("div", {}, title, element("div", { class: "pair" }, ends), colouring.legend);
+  });
+  const unlabelled = note("No column is kept, so there are no labels to colour by.");
+  return element("div", { class: "halves" }, halves, halves.length < 2 && unlabelled);
+}
+
+function drawTraining() {
+  const lengths = new Set(sources.map((one) => one.steps).filter(Boolean));
+  const [steps] = lengths;
+  const during = data.snapshots.map((share) =>
+    lengths.size === 1 ? `Step ${whole(Math.round(share * steps))}` : `${100 * share}% trained`,
+  );
+  const both = colourings();
+  const frames = ["Raw", "Start", ...during, "Aligned"].map((name, frame) =>
+    element(
+      "figure",
+      {},
+      element("figcaption", {}, element("b", {}, name)),
+      both.map((colouring) => scatter(frame, name, colouring, true)),
+    ),
+  );
+  return [element("div", { class: "film" }, frames), both.map((colouring) => colouring.legend)];
+}
