@@ -10,12 +10,15 @@ from ucan_dist.align.search import Search
 from ucan_dist.align.settings import SEARCHED
 from ucan_dist.align.sketches import EXAMPLES, Sketch
 from ucan_dist.device import plain_torch, seeded
+from ucan_dist.metrics.neighbours import nearest
+from ucan_dist.metrics.retrieval import K
 from ucan_dist.records import DomainReport
 from ucan_dist.store.exhibits import Exhibit, Exhibits, Plane, Tried
 
 CELLS = 40_000
 """Of the heatmap, which has between 16 and 256 dimensions."""
 TRIALS = 8_000
+QUERIES = 1_000
 
 
 @plain_torch()
@@ -28,11 +31,11 @@ def exhibit(
     doubtful_first = sorted(sketches, key=lambda name: reports[name].verdict == "verified")
     domains = {}
     for place, name in enumerate(doubtful_first):
-        one = sketches[name]
+        one = sketches[name].labelled_by(whole.columns)
         points = (one.frames.float() - centres[:, None]) @ axes.mT
         domains[name] = Exhibit(
             points=(1_000 * points).round().int().flatten(1).tolist(),
-            labels=[one.labels.get(column, [None] * points.shape[1]) for column in whole.columns],
+            labels=list(one.labels.values()),
             means=(100 * one.means.shape[1] ** 0.5 * one.means[:, whole.dimensions]).round().int().tolist(),
             examples=one.examples if place < EXAMPLES else [],
             tried=_tried(search, name, reports[name])[: max(4, min(32, TRIALS // len(reports)))],
@@ -43,15 +46,18 @@ def exhibit(
 def _empty(sketches: Sequence[Sketch]) -> Exhibits:
     spread = torch.stack([one.means[0] for one in sketches]).var(0)
     dimensions = spread.argsort(descending=True, stable=True)[: max(16, min(256, CELLS // len(sketches)))]
+    sizes = torch.tensor([one.frames.shape[1] for one in sketches])
+    homes = torch.repeat_interleave(sizes)
     return Exhibits(
         columns=list(sketches[0].labels),
         dimensions=sorted(dimensions.tolist()),
-        planes=_planes(torch.cat([one.frames for one in sketches], 1)),
+        planes=_planes(torch.cat([one.frames for one in sketches], 1), homes),
+        mixed=round(float((sizes[homes] - 1).float().mean()) / (len(homes) - 1), 3),
         domains={},
     )
 
 
-def _planes(frames: Tensor) -> list[Plane]:
+def _planes(frames: Tensor, homes: Tensor) -> list[Plane]:
     """Each frame has its own, turned to match the next frame's so that what moves between them is the rows."""
     planes, later = [], None
     for frame in frames.flip(0):
@@ -64,8 +70,14 @@ def _planes(frames: Tensor) -> list[Plane]:
         later = rows @ axes
         variance = float(later.square().sum() / rows.square().sum().clamp(min=1e-12))
         centred, along = (part.double().round(decimals=5).tolist() for part in (centre, axes.T))
-        planes.append(Plane(centre=centred, axes=along, variance=round(variance, 3)))
+        planes.append(Plane(centre=centred, axes=along, variance=round(variance, 3), at_home=_at_home(frame, homes)))
     return planes[::-1]
+
+
+def _at_home(frame: Tensor, homes: Tensor) -> float:
+    rows, stride = frame.float(), -(-len(frame) // QUERIES)
+    found = nearest(rows[::stride], rows, K + 1)[1][:, 1:]
+    return round(float((homes[found] == homes[::stride, None]).float().mean()), 3)
 
 
 def _principal_axes(rows: Tensor) -> Tensor:

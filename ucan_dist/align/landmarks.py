@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 
 from ucan_dist.align.linear import Spectrum
-from ucan_dist.align.maps import DomainMap
+from ucan_dist.align.maps import DomainMap, unit
 from ucan_dist.align.sample import Sample
 from ucan_dist.store.keys import find_sorted
 
@@ -59,8 +59,9 @@ class Landmarks:
         The counts of several batches add up.
         """
         here, places = find_sorted(self.keys, keys[rows])
-        moved = (_unit(vectors[rows[here]]) * self.witnesses[places]).sum(1) < MOVED
-        checked = _unit(vectors[rows[:: -(-len(rows) // CHECKED_ROWS)]])
+        wanted = np.concatenate([rows[here], rows[:: -(-len(rows) // CHECKED_ROWS)]])
+        seen, checked = np.split(unit(torch.from_numpy(vectors[wanted])).numpy(), [len(here)])
+        moved = (seen * self.witnesses[places]).sum(1) < MOVED
         # An axis takes 1/d of any row's energy by chance. A domain that had little more than that proves nothing.
         chance = self.axes.shape[1] / len(self.axes)
         telling = bool(self.energy[0] > 1.5 * chance)
@@ -91,8 +92,3 @@ def load_landmarks(data: bytes, domains: Sequence[str]) -> dict[str, Landmarks]:
         name: Landmarks(*(arrays[f"{number}.{one.name}"] for one in fields(Landmarks)))
         for number, name in enumerate(domains)
     }
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    rows = rows.astype(np.float64)
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)

@@ -32,6 +32,16 @@ class Sketch:
     """(2, d): raw and aligned."""
     examples: list[Example]
 
+    def labelled_by(self, columns: Sequence[str]) -> "Sketch":
+        """A domain that joins an alignment may come with other kept columns than the first ones did."""
+
+        def row(one: Row) -> Row:
+            return Row(one.id, list(map(dict(zip(self.labels, one.labels, strict=True)).get, columns)))
+
+        labels = {name: self.labels.get(name, [None] * self.frames.shape[1]) for name in columns}
+        examples = [Example(row(one.query), [*map(row, one.before)], [*map(row, one.after)]) for one in self.examples]
+        return Sketch(self.frames, labels, self.means, examples)
+
 
 def shown_rows(domains: int) -> int:
     """How many rows of each source are drawn."""

@@ -102,8 +102,13 @@ class Starts:
         return self._rescaled(self.ours.power(-share / 2) @ rotation @ self.theirs.power(share / 2))
 
     def anchor_moments(self) -> Tensor:
-        means = zip(self.evidence, self.our_mean, self.their_mean, strict=True)
-        return torch.stack([_anchor_moment(*one) for one in means])
+        """A source's folds follow one another, and share the target's centroids."""
+        found, name, theirs = [], None, []
+        for one, our_mean, their_mean in zip(self.evidence, self.our_mean, self.their_mean, strict=True):
+            if one.name != name:
+                name, theirs = one.name, _target_centroids(one)
+            found.append(_anchor_moment(one, theirs, our_mean, their_mean))
+        return torch.stack(found)
 
     def matched(self, cross: Tensor, anchors: Tensor | None = None) -> list[DomainMap]:
         """From the cross moments of matched rows, with each direction weighted by how well they agree along it.
@@ -152,18 +157,28 @@ def count_anchors(source: Sample, target: Sample) -> int:
     return max((int(torch.isin(ours[ours != UNKNOWN].unique(), theirs).sum()) for ours, theirs in columns), default=0)
 
 
-def _anchor_moment(evidence: Evidence, our_mean: Tensor, their_mean: Tensor) -> Tensor:
-    """The sum over shared labels of the outer product of their centroids, with each column counting the same."""
-    source, target = evidence.source, evidence.target
-    total = our_mean.new_zeros(len(our_mean), len(our_mean))
-    for ours, theirs in zip(source.labels.T, target.labels.T, strict=True):
-        ours = ours.masked_fill(evidence.source_weights == 0, UNKNOWN)
+def _target_centroids(evidence: Evidence) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For each label column: the sorted labels that the source has too, their centroids, and their weights."""
+    found = []
+    for ours, theirs in zip(evidence.source.labels.T, evidence.target.labels.T, strict=True):
         theirs = theirs.masked_fill(evidence.target_weights == 0, UNKNOWN)
-        shared = ours[(ours != UNKNOWN) & torch.isin(ours, theirs)].unique()
-        if len(shared) < 2:  # the centroid of a domain's only label is its mean
+        labels = ours[(ours != UNKNOWN) & torch.isin(ours, theirs)].unique()
+        found.append((labels, *_centroids(evidence.target, theirs, labels)))
+    return found
+
+
+def _anchor_moment(
+    evidence: Evidence, theirs: Sequence[tuple[Tensor, Tensor, Tensor]], our_mean: Tensor, their_mean: Tensor
+) -> Tensor:
+    """The sum over shared labels of the outer product of their centroids, with each column counting the same."""
+    total = our_mean.new_zeros(len(our_mean), len(our_mean))
+    for ours, (labels, centres, rows) in zip(evidence.source.labels.T, theirs, strict=True):
+        ours = ours.masked_fill(evidence.source_weights == 0, UNKNOWN)
+        shared = torch.isin(labels, ours)
+        if shared.sum() < 2:  # the centroid of a domain's only label is its mean
             continue
-        our_centres, our_rows = _centroids(source, ours, shared)
-        their_centres, their_rows = _centroids(target, theirs, shared)
+        our_centres, our_rows = _centroids(evidence.source, ours, labels[shared])
+        their_centres, their_rows = centres[shared], rows[shared]
         trust = our_rows * their_rows / (our_rows + their_rows)
         total += ((our_centres - our_mean) * trust / trust.sum()).T @ (their_centres - their_mean)
     return total

@@ -43,9 +43,11 @@ def verdict(raw: Result, aligned: Result, has_labels: bool, anchored: bool, test
     if hiding and hiding.linear - CLEAR * hiding.error > STILL_VISIBLE:
         return "failed", f"A linear probe still finds the domain (AUC {hiding.linear:.2f}). Try a smaller align.alpha."
     if not test_rows:
-        return "unverified", "Too few rows to hold any out for a test. A domain needs 100."
+        return "unverified", "Too few rows to hold any out for a test. Give the domain at least 100."
     if aligned.retrievals:
-        return "unverified", "Its rows share only one label with the target, so retrieval cannot be told from luck."
+        return "unverified", (
+            "Its rows share only one label with the target, so retrieval cannot be told from luck. Keep a finer column."
+        )
     if has_labels:
         return "unverified", "Too few test rows share a label with the target. Label more rows in both."
     return "unverified", "There are no labels to check retrieval with. Keep a column, such as a category."

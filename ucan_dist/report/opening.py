@@ -80,7 +80,7 @@ def _worst(report: Report) -> list[Html]:
     for name, one in sources.items():
         if one.verdict != "verified":
             why, stop, advice = one.reason.rpartition(". ")
-            cards[one.verdict, advice if stop else "Label more rows."][why + "." if stop else advice].append(name)
+            cards[one.verdict, advice][why + stop].append(name)
     if sources and not cards:
         name = min(sources, key=lambda name: (sources[name].after.precision or 0) - (sources[name].after.chance or 0))
         return [tag("p", "Nothing needs doing. The weakest is ", domain_link(name), f": {sources[name].reason}")]

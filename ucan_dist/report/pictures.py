@@ -30,8 +30,8 @@ def picture_data(facts: Facts) -> Html:
         )
     data: dict[str, Any] = {"domains": domains, "figures": FIGURES, "snapshots": SNAPSHOTS, "columns": []}
     if exhibits:
-        data |= {"columns": exhibits.columns, "dimensions": exhibits.dimensions}
-        data["variances"] = [plane.variance for plane in exhibits.planes]
+        data |= exhibits.model_dump(include={"columns", "dimensions", "mixed"})
+        data["frames"] = [plane.model_dump(include={"variance", "at_home"}) for plane in exhibits.planes]
     return Html(json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
 
 

@@ -56,10 +56,14 @@ class Plane(Record):
     axes: list[list[float]]
     variance: float
     """The share that lies in the plane."""
+    at_home: float
+    """Of a drawn row's 10 nearest drawn rows, in all dimensions, the share from its own domain."""
 
 
 class Exhibits(Record):
     columns: list[str]
     dimensions: list[int]
     planes: list[Plane]
+    mixed: float
+    """What `at_home` would be by chance."""
     domains: dict[str, Exhibit]

@@ -1,7 +1,7 @@
 // Hiding against meaning kept, for each setting that the search tried.
 
 const MEANINGS = { precision: "Precision", transfer: "Transfer", neighbours: "Neighbours kept" };
-const CHART = { width: 280, height: 210, left: 46, right: 272, top: 10, bottom: 172 };
+const CHART = { width: 280, height: 158, left: 46, right: 272, top: 6, bottom: 136 };
 
 const trialsOf = (domain) =>
   domain.tried
@@ -12,31 +12,35 @@ const trialsOf = (domain) =>
 const alphaName = (alpha) => (alpha === null ? "start alone" : `α ${alpha}`);
 
 function drawAlphas() {
-  const shown = featured(8, (one) => one.tried?.length);
+  const shown = featured(4, (one) => one.tried?.length);
   if (!shown.length) return note("No search was made for this domain.");
-  const keys = Object.keys(MEANINGS);
-  const scored = (domain) => keys.find((key) => trialsOf(domain).some((one) => one[key] !== null)) ?? keys.at(-1);
-  const options = ["By labels, where there are any", ...Object.values(MEANINGS)];
-  const choice = select("Meaning kept", options, keys.indexOf(state.meaning) + 1, (place) =>
-    update({ meaning: keys[place - 1] ?? null }, "alpha"),
-  );
-  const charts = shown.map((one) => {
-    const caption = element("figcaption", {}, domainLink(one), " ", badge(one.verdict));
-    return element("figure", {}, caption, chart(trialsOf(one), state.meaning ?? scored(one)));
+  if (state.domain) {
+    const trials = trialsOf(state.domain);
+    const figures = charts(trials, Object.keys(MEANINGS)).map((one) => element("figure", {}, one, axisName()));
+    return [caption(state.domain), element("div", { class: "multiples" }, figures), trialTable(trials)];
+  }
+  const figures = shown.map((domain) => {
+    const drawn = charts(trialsOf(domain), ["precision", "neighbours"]);
+    const under = drawn.length ? axisName() : note("Too few rows to score the settings on.");
+    return element("figure", {}, caption(domain), drawn, under);
   });
-  return [
-    element("div", { class: "controls" }, element("label", {}, "Meaning kept: ", choice), tally()),
-    element("div", { class: "multiples" }, charts),
-    state.domain ? trialTable(trialsOf(state.domain)) : pickMore(shown),
-  ];
+  return [tally(), element("div", { class: "multiples" }, figures), pickMore(shown)];
 }
+
+const caption = (domain) => element("p", {}, domainLink(domain), " ", badge(domain.verdict));
+const axisName = () => element("figcaption", { class: "axis" }, "Domain AUC, non-linear probe");
+const charts = (trials, meanings) =>
+  meanings.flatMap((meaning) => {
+    const scored = trials.filter((one) => one.auc !== null && one[meaning] !== null);
+    return scored.length ? [chart(scored, meaning)] : [];
+  });
 
 function tally() {
   const counts = new Map();
   for (const { alpha } of sources) counts.set(alpha, (counts.get(alpha) ?? 0) + 1);
   const commonest = [...counts].sort((a, b) => b[1] - a[1]).slice(0, 5);
   const words = commonest.map(([alpha, count]) => `${alphaName(alpha)} for ${whole(count)}`);
-  return element("span", { class: "was" }, `Chosen: ${words.join(", ")}`);
+  return element("p", {}, `Chosen: ${words.join(", ")}.`);
 }
 
 const pickMore = (shown) =>
@@ -54,63 +58,65 @@ function trialTable(trials) {
   return table(["Setting", "Scored at step", "Non-linear AUC", ...Object.values(MEANINGS)], rows);
 }
 
-function chart(all, meaning) {
-  const trials = all.filter((one) => one.auc !== null && one[meaning] !== null);
-  if (!trials.length) return note("Too few rows or labels to score the settings on.");
+/** Round values that span these, and at least `least`, so that noise does not look like a difference. */
+function ticks(values, least) {
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const spare = Math.max(0, least - (high - low)) / 2;
+  const step = high - low > 0.6 ? 0.2 : high - low > 0.2 ? 0.1 : 0.05;
+  const last = Math.ceil(Math.min(1, high + spare) / step - 1e-9);
+  const first = Math.max(0, Math.min(Math.floor((low - spare) / step + 1e-9), last - 2));
+  return Array.from({ length: last - first + 1 }, (_, place) => (first + place) * step);
+}
+
+const scale = (marks, from, to) => (value) => from + ((to - from) * (value - marks[0])) / (marks.at(-1) - marks[0]);
+
+function chart(trials, meaning) {
   const { width, height, left, right, top, bottom } = CHART;
-  const values = trials.map((one) => one[meaning]);
-  // In tenths, and at least two of them, so that noise does not look like a difference.
-  const high = Math.min(10, Math.max(2, Math.ceil(10 * Math.max(...values) + 0.2)));
-  const low = Math.max(0, Math.min(high - 2, Math.floor(10 * Math.min(...values) - 0.2)));
-  const first = Math.min(0.47, ...trials.map((one) => one.auc - 0.03));
-  const x = (auc) => left + ((right - left) * (auc - first)) / (1.03 - first);
-  const y = (value) => bottom - ((bottom - top) * (10 * value - low)) / (high - low);
+  const across = ticks([0.5, ...trials.map((one) => one.auc)], 0);
+  const up = ticks(trials.map((one) => one[meaning]), 0.08);
+  const [x, y] = [scale(across, left + 10, right - 10), scale(up, bottom - 8, top + 22)];
   const text = (x, y, anchor, words, more = {}) => shape("text", { x, y, "text-anchor": anchor, ...more }, words);
-  const across = [0.5, 0.6, 0.7, 0.8, 0.9, 1].map((auc) => [
-    shape("line", { x1: x(auc), x2: x(auc), y1: top, y2: bottom }),
-    text(x(auc), bottom + 15, "middle", auc.toFixed(1)),
-  ]);
-  const up = [low / 10, (low + high) / 20, high / 10].map((value) => [
-    shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-    text(left - 5, y(value) + 4, "end", fixed(value)),
-  ]);
+  const grid = [
+    ...across.map((auc) => [
+      shape("line", { x1: x(auc), x2: x(auc), y1: top, y2: bottom }),
+      text(x(auc), bottom + 14, "middle", fixed(auc)),
+    ]),
+    ...up.map((value) => [
+      shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+      text(left - 5, y(value) + 4, "end", fixed(value)),
+    ]),
+  ];
   const spots = trials.map((one) => ({ ...one, cx: x(one.auc), cy: y(one[meaning]) }));
-  const path = !spots.some((one) => one.others) && shape("polyline", { points: spots.map((one) => [one.cx, one.cy]) });
   const dots = spots.toSorted((a, b) => a.chosen - b.chosen).map(({ cx, cy, chosen, ...one }) => {
     const words = `${alphaName(one.alpha)} ${one.others}: AUC ${fixed(one.auc)}, ${meaning} ${fixed(one[meaning])}`;
-    return [
-      chosen && shape("circle", { cx, cy, r: 7.5, class: "ring" }),
-      shape("circle", { cx, cy, r: 4, class: chosen && "chosen" }, shape("title", {}, words)),
-    ];
+    return shape("circle", { cx, cy, r: chosen ? 5 : 3.5, class: chosen && "chosen" }, shape("title", {}, words));
   });
-  const names = spotNames(spots).map(({ x, y, words, chosen }) =>
-    text(x, y, "middle", words, { class: chosen && "chosen" }),
-  );
+  const names = spotNames(spots).map(({ x, y, words, spot }) => [
+    shape("line", { x1: spot.cx, y1: spot.cy, x2: x, y2: y < spot.cy ? y + 2 : y - 10, class: "leader" }),
+    text(x, y, "middle", words, { class: spot.chosen ? "chosen name" : "name" }),
+  ]);
   return shape(
     "svg",
     { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Hiding against ${meaning}` },
-    across,
-    up,
-    text((left + right) / 2, height - 6, "middle", "Domain AUC, non-linear probe"),
+    grid,
     text(-(top + bottom) / 2, 10, "middle", MEANINGS[meaning], { transform: "rotate(-90)" }),
-    path,
-    dots,
     names,
+    dots,
   );
 }
 
-/** Each name goes to the first free place beside its spot, the chosen one's first. With none free it is left out. */
+/** Each name goes to the nearest free place, the chosen one's first. With none free it is left out. */
 function spotNames(spots) {
-  const taken = spots.map((one) => ({ x: one.cx, y: one.cy + 4, half: 5 }));
+  const taken = spots.map((one) => ({ x: one.cx, y: one.cy + 4, half: 3 }));
   for (const spot of spots.toSorted((a, b) => b.chosen - a.chosen)) {
     const words = alphaName(spot.alpha) + (spot.chosen ? ", chosen" : "");
-    const half = (spot.chosen ? 3.3 : 2.9) * words.length;
-    const beside = [[0, -11], [0, 19], [half + 10, 4], [-half - 10, 4], [half, -11], [-half, 19], [0, 31], [0, -23]];
-    const free = beside
-      .map(([dx, dy]) => ({ x: Math.max(CHART.left + half, Math.min(CHART.width - half, spot.cx + dx)), y: spot.cy + dy }))
-      .filter(({ y }) => y > 9 && y < CHART.bottom + 3)
-      .find(({ x, y }) => taken.every((one) => Math.abs(one.x - x) > one.half + half || Math.abs(one.y - y) > 11));
-    if (free) taken.push({ ...free, half, words, chosen: spot.chosen });
+    const half = (spot.chosen ? 3.5 : 3.1) * words.length;
+    const inside = (x) => Math.max(CHART.left + half, Math.min(CHART.width - half, x));
+    const free = [-12, 21, -25, 34, 47]
+      .flatMap((dy) => [0, -half, half].map((dx) => ({ x: inside(spot.cx + dx), y: spot.cy + dy })))
+      .filter(({ y }) => y > 9 && y < CHART.bottom + 2)
+      .find(({ x, y }) => taken.every((one) => Math.abs(one.x - x) > one.half + half + 4 || Math.abs(one.y - y) > 11));
+    if (free) taken.push({ ...free, half, words, spot });
   }
   return taken.slice(spots.length);
 }

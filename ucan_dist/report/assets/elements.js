@@ -4,7 +4,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { domains } = data;
 const target = domains.find((one) => one.verdict === "target");
 const sources = domains.filter((one) => one !== target);
-const state = { domain: null, column: 0, label: null, meaning: null, query: "", sort: null, rows: 20 };
+const state = { domain: null, column: 0, label: null, query: "", sort: null, rows: 20 };
 
 const printable = (text) =>
   String(text).replace(
@@ -12,6 +12,7 @@ const printable = (text) =>
     (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
 const fixed = (value) => (value == null ? "–" : value.toFixed(2));
+const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const whole = (value) => value.toLocaleString("en");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 

@@ -15,7 +15,7 @@ const points = domains
 const labelOf = (point) => point.domain.labels[state.column]?.[point.row] ?? null;
 const isShown = (point) => !state.domain || point.domain === state.domain || point.domain === target;
 
-/** A colouring gives the series of each point, or undefined for grey. Past the colours, series differ in shape. */
+/** A colouring gives the series of each point, or undefined for grey. Past COLOURS, series are triangles. */
 function byDomain() {
   const drawn = domains.filter((one) => one.points);
   const named = drawn.length <= COLOURS ? drawn : [target, ...featured(COLOURS - 1, (one) => one.points)];
@@ -56,7 +56,7 @@ const legend = (entries, rest) =>
   element("div", { class: "legend" }, entries, rest ? element("span", { class: "was" }, swatch(), rest) : null);
 const legendEntry = (series, text, pressed, click) =>
   element("button", { "aria-pressed": String(pressed), title: text, click }, swatch(series), element("bdi", {}, text));
-const seriesColour = (series) => colour(series === undefined ? "faint" : `series-${series % COLOURS}`);
+const seriesColour = (series) => colour(series === undefined ? "faint" : `series-${series}`);
 
 function swatch(series) {
   const canvas = element("canvas", { width: 24, height: 24 });
@@ -128,8 +128,8 @@ function drawPictures() {
   const picked = (column) => update({ column, label: null }, "pictures", "training", "neighbours");
   const halves = colourings().map((colouring, place) => {
     const choice = place && data.columns.length > 1 ? select("Label", data.columns, state.column, picked) : null;
-    const ends = [[0, "Raw"], [data.variances.length - 1, "Aligned"]].map(([frame, name]) => {
-      const share = ` · ${Math.round(100 * data.variances[frame])}% of variance`;
+    const ends = [[0, "Raw"], [data.frames.length - 1, "Aligned"]].map(([frame, name]) => {
+      const share = ` · ${percent(data.frames[frame].variance)} of variance`;
       const caption = element("figcaption", {}, element("b", {}, name), share);
       return element("figure", {}, caption, scatter(frame, name, colouring, false));
     });
@@ -151,9 +151,13 @@ function drawTraining() {
     element(
       "figure",
       {},
-      element("figcaption", {}, element("b", {}, name)),
+      element("figcaption", {}, element("b", {}, name), ` · ${percent(data.frames[frame].at_home)}`),
       both.map((colouring) => scatter(frame, name, colouring, true)),
     ),
   );
-  return [element("div", { class: "film" }, frames), both.map((colouring) => colouring.legend)];
+  const words = [
+    "Beside each name: of a drawn row's 10 nearest in all dimensions, the share from its own domain. ",
+    `With all domains fully mixed, it would be ${percent(data.mixed)}.`,
+  ];
+  return [element("div", { class: "film" }, frames), both.map((colouring) => colouring.legend), note(words)];
 }
