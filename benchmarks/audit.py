@@ -2,16 +2,22 @@
 
 python benchmarks/audit.py paper DATA    train on the largest city, test on the next
 python benchmarks/audit.py leak DATA     how many false labels an alignment that was fitted on them hides
+python benchmarks/audit.py speed [--rows 2e4 1e6]    the command beside scikit-learn's cross_val_predict
 """
 
 import argparse
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import torch
-from measuring import markdown
+from large_input import write_input
+from measuring import UCAN, markdown, stay_on_loopback, timed
 from sklearn.metrics import f1_score
 
 import ucan_dist
@@ -20,6 +26,23 @@ from ucan_dist.tasks.audit.judge import ranks
 
 CHANGED = 0.1
 KS = (1, 2, 3, 5, 7, 10, 15)
+MOST_PERCEPTRON_ROWS = 100_000
+PLAIN = """
+import sys
+import numpy as np, pyarrow.parquet as pq
+from sklearn.model_selection import cross_val_predict
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+
+model = LogisticRegression() if sys.argv[1] == "LogisticRegression" else MLPClassifier(256, early_stopping=True)
+table = pq.read_table(sys.argv[2])
+vectors = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+labels = np.unique(table["category"], return_inverse=True)[1]
+shares = cross_val_predict(model, vectors, labels, cv=5, method="predict_proba", n_jobs=-1)
+flagged = (shares > np.take_along_axis(shares, labels[:, None], 1)).sum(1) >= 5
+pq.write_table(table.select(["id"]).filter(flagged), sys.argv[3])
+"""
+"""A script of its own, so that it does not pay for this one's imports."""
 
 
 def read(path):
@@ -44,7 +67,7 @@ def aligned(vectors, domains, labels=None, **settings):
 
 
 def figures(scores, true, reported):
-    """`scores` are of the test city's rows."""
+    """`scores` are of the test city's rows. Macro F1 is over the labels that they have."""
     best, classes = scores.argmax(1).numpy(), np.unique(true)
     true_ranks, reported_ranks = (ranks(scores, torch.from_numpy(one)).numpy() for one in (true, reported))
     return {
@@ -77,6 +100,8 @@ def paper(name, domains, vectors, labels, seeds):
                 unseen,
             ),
         }
+        shares = torch.from_numpy(np.bincount(labels[train], minlength=count)).expand(test.sum(), -1)
+        runs["the commonest labels, with no vectors"].append(figures(shares, labels[test], reported[test]))
         for method, (space, scored) in spaces.items():
             zeros = np.zeros(len(space), int)
             studied, rates = np.ones((1, train.sum()), bool), np.ones(count, np.float32)
@@ -127,13 +152,52 @@ def leak(name, domains, vectors, labels, seeds):
     print(markdown(table), end="\n\n", flush=True)
 
 
+def speed(rows, folder):
+    """Whole commands, start-up included, on a release of made-up rows with a tenth of the labels changed."""
+    write_input(folder / "in", rows, domains=5)
+    false = set()
+    for number, path in enumerate(sorted((folder / "in").iterdir())):
+        table = pq.read_table(path)
+        true = table["category"].to_numpy()
+        reported = falsified(true, np.ones(len(true), bool), np.random.default_rng(number))
+        pq.write_table(table.set_column(3, "category", [reported]), path, use_dictionary=False, compression="none")
+        false.update(table["id"].filter(reported != true).to_pylist())
+    run = ["run", "--input", folder / "in", "--output", folder / "out", "--keep", "category", "--set", "align.steps=0"]
+    subprocess.run([*UCAN, *run], check=True, stdout=subprocess.DEVNULL)
+    vectors, to, table = ucan_dist.load(folder / "out").report.aligned, folder / "flagged.parquet", {}
+    commands = {"`ucan audit`": [*UCAN, "audit", folder / "out", "--label", "category", "--to", to]}
+    for model in ["LogisticRegression"] + ["MLPClassifier"] * (rows <= MOST_PERCEPTRON_ROWS):
+        commands[f"`{model}`"] = [sys.executable, "-c", PLAIN, model, vectors, to]
+    for name, command in commands.items():
+        cost, flagged = timed(*command), set(pq.read_table(to)["id"].to_pylist())
+        table[f"{rows:,} rows: {name}"] = {
+            "seconds": f"{cost.seconds:.1f}",
+            "GiB": f"{cost.private_gib:.1f}",
+            "detection F1": f"{2 * len(flagged & false) / (len(flagged) + len(false)):.3f}",
+        }
+    return table
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("experiment", choices=["paper", "leak"])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--sets", nargs="+", default=["venues_simulated", "venues_yelp"])
-    parser.add_argument("--seeds", type=int, default=3)
+    experiments = parser.add_subparsers(required=True)
+    for experiment in (paper, leak):
+        one = experiments.add_parser(experiment.__name__)
+        one.add_argument("data", type=Path)
+        one.add_argument("--sets", nargs="+", default=["venues_simulated", "venues_yelp"])
+        one.add_argument("--seeds", type=int, default=3)
+        one.set_defaults(experiment=experiment)
+    one = experiments.add_parser("speed")
+    one.add_argument("--rows", nargs="+", type=lambda text: int(float(text)), default=[20_000, 1_000_000])
+    one.set_defaults(experiment=speed)
     options = parser.parse_args()
-    for name in options.sets:
-        experiment = paper if options.experiment == "paper" else leak
-        experiment(name, *read(options.data / f"{name}.parquet"), options.seeds)
+    if options.experiment is speed:
+        stay_on_loopback()
+        results = {}
+        for rows in options.rows:
+            with tempfile.TemporaryDirectory() as scratch:
+                results |= speed(rows, Path(scratch))
+        print(markdown(results))
+    else:
+        for name in options.sets:
+            options.experiment(name, *read(options.data / f"{name}.parquet"), options.seeds)

@@ -40,7 +40,7 @@ def _audit(options: Namespace) -> None:
     settings = AuditSettings.read(None, options.set, **given)
     release, destination = api.load(options.output, options.release), options.to and _new_file(options.to)
     limit = settings.limit or (None if options.json or options.to else SHOWN_ROWS)
-    findings = audit(release, progress=_note, **settings.model_dump() | {"limit": limit})
+    findings = audit(release, progress=_note, limit=limit, **settings.model_dump(exclude={"limit"}))
     if destination:
         _write(findings.suspects, *destination)
     if options.json:

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ucan_dist.errors import InputError
 from ucan_dist.release import Release
 from ucan_dist.store.folder import check_reachable
 from ucan_dist.tasks.audit.findings import Findings, most_suspicious, named
 from ucan_dist.tasks.audit.judge import Judge, learnable
 from ucan_dist.tasks.audit.sample import count_labels
 from ucan_dist.tasks.audit.series import SeriesTable
-from ucan_dist.tasks.audit.settings import SURE_ROWS, AuditSettings
+from ucan_dist.tasks.audit.settings import AuditSettings
 from ucan_dist.tasks.audit.stream import LabelledRows
 
 __all__ = ["Findings", "audit"]
@@ -47,11 +46,6 @@ def audit(
             series = SeriesTable(release, checked, Path(scratch))
         progress(f"Learning {len(labels):,} labels.")
         judge = Judge(release, rows, counts, series, checked)
-        if not judge.learnt.any():
-            raise InputError(
-                f'No label in "{rows.column}" could be learnt: each has under {SURE_ROWS} distinct rows, and most of '
-                "them would be flagged. Label more rows, or give a larger -k."
-            )
         progress(f"Judging {sum(counts.values()):,} rows, from a sample of {judge.studied:,}.")
         return _findings(release, rows, counts, judge, checked)
 

@@ -68,21 +68,21 @@ class Judge:
         self._batch = max(64, SCORED_VALUES // (self._classifier.width + steps * (channels + 1) * ACTIVATIONS))
 
         self.studied = len(sample)
-        small = sample.filter(distinct[labels] < SURE_ROWS)
-        missed = [found["reported"].to_numpy() for found, _ in self._flag(small)]
+        small = sample.filter(distinct[labels] < min(SURE_ROWS, distinct.mean() / 2))
+        missed = [found["reported"].to_numpy() for found, _ in self._flag(small, 1)]
         self.learnt = 2 * np.bincount(np.concatenate([labels[:0], *missed]), minlength=len(distinct)) <= distinct
         """Which of `labels` are judged."""
 
     def __call__(self, rows: pa.Table) -> list[tuple[pa.Table, int]]:
         """For each batch: its flagged rows, with domains and labels as codes, and how many rows have no series."""
         judged = np.append(self.learnt, False)[codes(rows["label"], self.labels)]
-        return list(self._flag(rows if judged.all() else rows.filter(judged)))
+        return list(self._flag(rows if judged.all() else rows.filter(judged), self._k))
 
     def _features(self, rows: pa.Table) -> Features:
         series = self._series.of(rows) if self._series else None
         return Features(vectors_of(rows), codes(rows["domain"], self.domains), series)
 
-    def _flag(self, table: pa.Table) -> Iterator[tuple[pa.Table, int]]:
+    def _flag(self, table: pa.Table, k: int) -> Iterator[tuple[pa.Table, int]]:
         size = self._batch * self._folds.count
         for first in range(0, len(table), size):
             rows = table.slice(first, size)
@@ -90,14 +90,14 @@ class Judge:
             scores = self._classifier.scores(features, self._folds.of(rows["id"], features.vectors))
             labels = scores.new_tensor(codes(rows["label"], self.labels)).long()
             places = ranks(scores, labels)
-            flagged = (places > self._k).nonzero()[:, 0]
+            flagged = (places > k).nonzero()[:, 0]
             scores, labels, some = scores[flagged], labels[flagged], flagged.cpu().numpy()
-            best = scores.topk(self._k)
+            best = scores.topk(k)
             found = {
                 "id": rows["id"].take(some).cast(pa.large_string()),
                 "domain": features.domains[some].astype(np.int16),
                 "reported": labels.short().cpu().numpy(),
-                "likely": pa.FixedSizeListArray.from_arrays(best.indices.short().cpu().numpy().ravel(), self._k),
+                "likely": pa.FixedSizeListArray.from_arrays(best.indices.short().cpu().numpy().ravel(), k),
                 "probability": scores.gather(1, labels[:, None])[:, 0].double().exp().cpu().numpy(),
                 "rank": places[flagged].short().cpu().numpy(),
             }

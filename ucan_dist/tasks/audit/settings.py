@@ -15,7 +15,7 @@ MAX_SERIES = 32
 LEAST_ROWS = 10
 """A label with fewer distinct rows is not learnt, and its rows are not judged."""
 SURE_ROWS = 50
-"""A label with fewer is judged only if the classifier finds it for at least half of its own rows."""
+"""A label with fewer, and under half of the average, is judged only if it is the likeliest for half of its rows."""
 
 
 class SeriesColumns(Section):

@@ -28,6 +28,7 @@ class Piece(NamedTuple):
 class LabelledRows:
     def __init__(self, release: Release, label: str) -> None:
         self._folder, self.column = release.folder, _column(release, label)
+        release.manifest.check_sizes(release.folder)
         self._pieces: list[Piece] = []
         files = sorted(name for name in release.manifest.files if name.startswith(f"{ALIGNED}/"))
         with ThreadPoolExecutor(MOST_THREADS) as pool:
