@@ -1,6 +1,7 @@
 """What a run asks of clusters that the tests cannot start, which are stood in for by their counts."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -9,10 +10,9 @@ from ucan_dist.config import Resources
 from ucan_dist.pipeline.capacity import Capacity
 
 
-def capacity(present, scales_to=None, **resources):
-    state = SimpleNamespace(state=SimpleNamespace(get_max_resources_from_cluster_config=lambda: scales_to))
-    ray = SimpleNamespace(cluster_resources=lambda: present, _private=SimpleNamespace(state=state))
-    return Capacity(ray, Resources(**resources))
+def capacity(present, autoscales=False, **resources):
+    with mock.patch("ucan_dist.pipeline.capacity.has_autoscaler", return_value=autoscales):
+        return Capacity(SimpleNamespace(cluster_resources=lambda: present), Resources(**resources))
 
 
 @pytest.mark.parametrize("kind", ["CPU", "GPU"])
@@ -34,15 +34,15 @@ def test_a_lost_gpu_is_not_asked_for_again():
         fixed.check()
 
 
-def test_an_autoscaler_is_asked_for_what_it_can_start_and_no_more():
-    present, most = {"CPU": 4}, {"CPU": 64, "GPU": 4}
-    assert capacity(present, most).gpus == 0
-    scaling = capacity(present, most, gpus=4)
+def test_an_autoscaler_is_given_work_for_every_gpu_and_training_shares_those_that_came():
+    assert capacity({"CPU": 4}, autoscales=True).gpus == 0
+    present = {"CPU": 4, "GPU": 2}
+    scaling = capacity(present, autoscales=True, gpus=4)
+    assert (scaling.workers, scaling.for_worker(4)["GPU"]) == (4, 0.5)
+    with pytest.raises(InputError, match="at most 2"):
+        capacity(present, gpus=4)
     present.clear()
     scaling.check()
-    assert scaling.workers == 4
-    with pytest.raises(InputError, match="at most 4"):
-        capacity(present, most, gpus=5)
 
 
 def test_gpus_can_be_left_alone():

@@ -5,6 +5,7 @@ from typing import Any
 
 from ucan_dist.config import Resources
 from ucan_dist.errors import InputError, UcanError
+from ucan_dist.pipeline.autoscaler import has_autoscaler, start_gpus
 
 TASKS_PER_GPU = 8
 
@@ -12,19 +13,15 @@ TASKS_PER_GPU = 8
 class Capacity:
     def __init__(self, ray: Any, resources: Resources) -> None:
         self._ray, self._resources = ray, resources
-        self._scales_to: dict[str, int] = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-        """What an autoscaler could start. Empty on a fixed cluster."""
-        most = max(self._present("GPU"), self._scales_to.get("GPU", 0))
-        if resources.gpus is not None and resources.gpus > most:
+        self.autoscales = has_autoscaler()
+        """Whether missing nodes can be expected to come."""
+        wanted, present = resources.gpus or 0, self._present("GPU")
+        if wanted > present and not (self.autoscales and (present or start_gpus(wanted))):
             raise InputError(
-                f"resources.gpus is {resources.gpus}, and the cluster has at most {most}. Lower it, or leave it out."
+                f"resources.gpus is {wanted}, and the cluster has at most {present}. Lower it, or leave it out."
             )
-        self.uses_gpus = bool(self._present("GPU") if resources.gpus is None else resources.gpus)
+        self.uses_gpus = bool(present if resources.gpus is None else wanted)
         self._needed = [kind for kind in ("CPU", "GPU")[: 1 + self.uses_gpus] if self._present(kind)]
-
-    @property
-    def autoscales(self) -> bool:
-        return bool(self._scales_to)
 
     @property
     def cpus(self) -> int:
@@ -32,11 +29,8 @@ class Capacity:
 
     @property
     def gpus(self) -> int:
-        """How many to use."""
-        if not self.uses_gpus:
-            return 0
-        present = self._present("GPU")
-        return max(1, min(self._resources.gpus or present, max(present, self._scales_to.get("GPU", 0))))
+        """How many to use. Work for those that an autoscaler has yet to start is what makes it start them."""
+        return (self.autoscales and self._resources.gpus) or self._ready_gpus
 
     @property
     def workers(self) -> int:
@@ -53,16 +47,23 @@ class Capacity:
         return {"num_cpus": 1, "num_gpus": _share(self.gpus, self.slots) if device and self.uses_gpus else 0}
 
     def for_worker(self, workers: int) -> dict[str, float]:
-        """For each of these Train workers, which must all be placed at once. If they outnumber devices, they share."""
-        return {"CPU": 0, "GPU": _share(self.gpus, workers)} if self.uses_gpus else {"CPU": _share(self.cpus, workers)}
+        """For each of these Train workers, which must all be placed at once, and so share the devices that are up."""
+        if self.uses_gpus:
+            return {"CPU": 0, "GPU": _share(self._ready_gpus, workers)}
+        return {"CPU": _share(self.cpus, workers)}
 
     def check(self) -> None:
         """Raises if work is waiting for something that has gone, and that no autoscaler will bring back."""
         for kind in self._needed:
-            if not self._present(kind) and not self._scales_to.get(kind):
+            if not self._present(kind) and not self.autoscales:
                 raise UcanError(
                     f"The cluster has lost its last {kind}. The same command goes on from what was finished."
                 )
+
+    @property
+    def _ready_gpus(self) -> int:
+        present = self._present("GPU")
+        return max(1, min(self._resources.gpus or present, present)) if self.uses_gpus else 0
 
     def _present(self, kind: str) -> int:
         return int(self._ray.cluster_resources().get(kind, 0))

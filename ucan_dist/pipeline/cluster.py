@@ -30,6 +30,7 @@ _RAY_SETTINGS = {
 }
 _FORWARDED = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "UCAN_DEBUG")
 """Credentials are never sent: a runtime environment can be read by all who can see the cluster."""
+_JOB_COPIES = "/runtime_resources/working_dir_files/"
 
 
 class Cluster:
@@ -75,7 +76,9 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
 
     try:
         try:
-            ray.init(address, **options)
+            # Ray would refuse a variable that a submitted job's runtime environment sets too, even to the same value.
+            with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+                ray.init(address, **options)
         except (ConnectionError, ValueError) as error:
             raise InputError(f"Cannot reach Ray at {address}: {first_line(error)}") from None
         yield
@@ -84,6 +87,11 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
 
 
 def _check_seen(ray: Any, folder: Folder, name: str) -> None:
+    if folder.is_local and _JOB_COPIES in folder.root:
+        raise InputError(
+            "The output is inside the job's copy of its working folder, which Ray deletes when the job ends. "
+            "Give a URI, or an absolute path on a disk that all nodes share."
+        )
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     look, pinned = ray.remote(num_cpus=0)(guarded), ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     looks = [
