@@ -1,0 +1,107 @@
+"""What fitting gathers for the pictures, against plain ways to the same figures."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+
+from ucan_dist.align.exhibits import exhibit
+from ucan_dist.align.fitting import assemble
+from ucan_dist.align.sample import make_sample
+from ucan_dist.align.search import Search
+from ucan_dist.align.settings import Setting
+from ucan_dist.align.sketches import shown_rows, sketch
+from ucan_dist.align.stack import Stack, Trial
+from ucan_dist.config import Align
+from ucan_dist.demo import made_up_cities
+from ucan_dist.device import best_device
+from ucan_dist.store.aligned import vector_matrix
+from ucan_dist.store.exhibits import SNAPSHOTS
+from ucan_dist.store.hashing import hash_vectors
+from ucan_dist.store.sampling import Drawn
+
+SIZES = {"home": 500, "away": 300, "hamlet": 3}
+ALIGN = Align(start="anchored")
+TRIALS = dict.fromkeys(["away", "hamlet"], Trial(Setting(steps=30, hidden=16, batch=32)))
+
+
+def stack_of(shown):
+    table, drawn = made_up_cities(SIZES, 16), {}
+    for name in SIZES:
+        rows = table.filter(pc.equal(table["domain"], name))
+        vectors = vector_matrix(rows["vector"]).copy()
+        kept = {"category": rows["category"].combine_chunks(), "price": pc.abs(vectors[:, 0])}
+        drawn[name] = Drawn(hash_vectors(vectors), vectors, kept, None)
+    target, *sources = (make_sample(name, one, drawn["home"], ALIGN, best_device()) for name, one in drawn.items())
+    return Stack(sources, target, ALIGN, shown)
+
+
+@pytest.fixture(scope="module")
+def made():
+    stack = stack_of(shown_rows(len(SIZES)))
+    opening = stack.open()
+    (trained,) = stack.train(opening, TRIALS, [30])
+    fitted = stack.close(opening, TRIALS, trained)
+    alignment = assemble("auto", "home", opening.landing, fitted, SIZES, {})
+    sketches, search = sketch(stack, opening, trained, alignment.maps, len(SIZES)), Search([Setting()], ["away"])
+    return SimpleNamespace(
+        stack=stack,
+        opening=opening,
+        trained=trained["away"],
+        maps=alignment.maps,
+        sketches=sketches,
+        exhibit=lambda some=sketches, old=None: exhibit(some, search, alignment.domains, old),
+    )
+
+
+def test_snapshots_leave_training_as_it_was(made):
+    (plain,) = stack_of(0).train(made.opening, TRIALS, [30])
+    assert (len(plain["away"].snapshots), len(made.trained.snapshots)) == (0, len(SNAPSHOTS))
+    assert all(map(torch.equal, plain["away"].state.tensors, made.trained.state.tensors))
+
+
+def test_snapshots_go_on_across_a_checkpoint(made):
+    (halfway,) = made.stack.train(made.opening, TRIALS, [9])
+    (resumed,) = made.stack.train(made.opening, halfway, [30])
+    assert len(halfway["away"].snapshots) == 3
+    assert torch.equal(torch.stack(resumed["away"].snapshots), torch.stack(made.trained.snapshots))
+    assert not torch.equal(*made.trained.snapshots[-2:])
+
+
+def test_the_points_are_principal_components_and_show_the_mixing(made):
+    exhibits, samples = made.exhibit(), {"home": made.stack.target, **made.stack.sources}
+    for frame, through in ((0, lambda _, rows: rows), (-1, lambda name, rows: made.maps[name](rows))):
+        rows = torch.cat([through(name, one.rows[:400]) for name, one in samples.items()]).cpu().numpy()
+        left, sizes, _ = np.linalg.svd(rows - rows.mean(0), full_matrices=False)
+        points = np.concatenate([exhibits.domains[name].points[frame] for name in samples]).reshape(-1, 2) / 1_000
+        expected = left[:, :2] * sizes[:2]
+        np.testing.assert_allclose(points @ points.T, expected @ expected.T, atol=0.01)  # the same but for a turn
+        assert exhibits.planes[frame].variance == pytest.approx((sizes[:2] ** 2).sum() / (sizes**2).sum(), abs=0.002)
+    assert exhibits.planes[0].at_home > 0.95
+    assert exhibits.planes[-1].at_home == pytest.approx(exhibits.mixed, abs=0.2)
+
+
+def test_the_means_are_the_samples_means(made):
+    rows = made.stack.sources["away"].rows
+    expected = torch.stack([rows.mean(0), made.maps["away"](rows).mean(0)]).cpu() * 100 * 16**0.5
+    np.testing.assert_allclose(made.exhibit().domains["away"].means, expected, atol=0.51)
+
+
+def test_a_column_of_numbers_is_shown_by_its_bins(made):
+    categories, prices = made.exhibit().domains["home"].labels
+    assert "bakery" in categories
+    assert len(set(prices)) == 4
+    assert {"up", "over"} < {price.split()[0] for price in prices}
+
+
+def test_a_domain_that_joins_is_drawn_in_the_same_planes_and_columns(made):
+    whole = made.exhibit()
+    old = whole.model_copy(update={"domains": {"home": whole.domains["home"]}, "columns": ["price", "chain"]})
+    joined = made.exhibit({"away": made.sketches["away"]}, old)
+    assert joined.domains["home"] == whole.domains["home"]
+    new, first = joined.domains["away"], whole.domains["away"]
+    assert new.points == first.points
+    assert new.labels == [first.labels[1], [None] * 300]
+    assert new.examples[0].query.labels == [first.examples[0].query.labels[1], None]

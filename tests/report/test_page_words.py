@@ -1,0 +1,115 @@
+"""What the page says without its script."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from ucan_dist import Config
+from ucan_dist.records import DomainReport, Figures, Report, RowCounts
+from ucan_dist.report.facts import Facts
+from ucan_dist.report.page import draw_page
+from ucan_dist.store.manifest import Shard
+
+NO_LABELS = "There are no labels to check retrieval with. Keep a column, such as a category."
+
+
+class Read(HTMLParser):
+    """The text of each part that has an id, and every element's name."""
+
+    def __init__(self, facts):
+        super().__init__()
+        self.text, self.elements, self.part = {}, [], None
+        self.feed(draw_page(facts).decode())
+
+    def handle_starttag(self, name, attributes):
+        self.elements.append((name, [key for key, _ in attributes]))
+        self.part = dict(attributes).get("id", None if name == "script" else self.part)
+        self.handle_data(" " * (name in ("td", "button")))
+
+    def handle_data(self, data):
+        self.text[self.part] = self.text.get(self.part, "") + data
+
+
+def source(verdict="verified", reason="It works.", rows=100, precision=0.5):
+    after = Figures(precision=precision, chance=0.1)
+    return DomainReport(
+        rows=rows, verdict=verdict, reason=reason, start="centre", before=Figures(precision=0.1), after=after
+    )
+
+
+def facts(sources, earlier=None, settings=(), **more):
+    domains = {"home": DomainReport(rows=900, verdict="target", reason="", start=""), **sources}
+    rows, rejected = sum(one.rows for one in domains.values()), sum(more.get("rejected", {}).values())
+    values = {"release": "R", "aligned": "aligned", "target": "home", "dimension": 8, "ranking": "cosine"}
+    values |= {"rejected": {}, "seconds": {"scan": 0.0}, "traffic": {}, **more}
+    report = Report(rows=RowCounts(read=rows + rejected, indexed=rows, rejected=rejected), domains=domains, **values)
+    shards = {
+        name: [Shard(name="s", rows=one.rows, factory=f"IVF{one.rows},SQ8", effort=1, recall=1 - 1 / one.rows)]
+        for name, one in domains.items()
+    }
+    config = Config(**{"input": "in", "output": "out", **dict(settings)})
+    return Facts(report, config.model_dump(mode="json"), shards, earlier=earlier)
+
+
+def test_it_opens_with_the_worst_domains_why_and_what_to_do():
+    sources = {f"town{number}": source("unverified", NO_LABELS) for number in range(298)}
+    sources |= {"fine": source(), "broken": source("failed", "Retrieval is at chance. Check the labels.")}
+    words = Read(facts(sources)).text["verdict"]
+    order = ["1 of 300 source domains failed", "broken", "at chance.", "Check the labels.", "town0", "290 more", "Keep"]
+    assert [words.index(one) for one in order] == sorted(words.index(one) for one in order)
+    assert "fine" not in words
+    assert len(words) < 1_000
+
+
+@pytest.mark.parametrize(
+    ("sources", "more", "expected"),
+    [
+        ({"a": source(), "b": source(precision=0.2)}, {}, ["2 of 2 source domains verified", "The weakest is  b"]),
+        ({"a": source("unverified", NO_LABELS)}, {}, ["1 of 1 source domain could not be verified"]),
+        ({"a": source()}, {"held_back": ["Rows are gone."]}, ["Held back", "Rows are gone.", "--use R"]),
+        ({}, {}, ["Only the target"]),
+    ],
+)
+def test_the_headline_follows_the_verdicts(sources, more, expected):
+    words = Read(facts(sources, **more)).text["verdict"]
+    assert [one for one in expected if one not in words] == []
+
+
+def test_the_change_names_domains_verdicts_and_settings():
+    old = facts({"same": source(), "worse": source(), "gone": source(), "grown": source()}, release="OLD")
+    now = {"same": source(), "grown": source(rows=150), "worse": source("failed", precision=0.1), "new": source()}
+    words = Read(facts(now, old, {"align": {"alpha": {"low": 1, "high": 9}}})).text["change"]
+    for one in ("Against OLD", "1,300 1,350 +50", "New domains: new.", "gone: gone.", "0.50 → 0.10", "align.alpha"):
+        assert one in words
+    assert words.index("worse") < words.index("grown")
+    assert "same" not in words
+    assert "The settings are the same" in Read(facts(now, old)).text["change"]
+
+
+def test_recall_is_summed_up_by_kind_of_index():
+    words = Read(facts({"a": source(rows=50), "b": source(rows=20)})).text["index"]
+    assert "IVF,SQ8 3 970 0.997 0.950  b" in words
+
+
+def test_users_text_adds_no_element_or_attribute():
+    def read(text):
+        sources = {text: source("failed", f"{text}. {text}")}
+        more = {"rejected": {text: 3}, "rejected_examples": {text: text}, "held_back": [text], "target": text}
+        return Read(facts(sources, facts({text: source(), f"{text}2": source()}), {"keep": [text]}, **more))
+
+    text = "</script><!--<script>\" onclick='x' $style ${data}&lt;<img src=x>"
+    hostile = read(text)
+    assert hostile.elements == read("plain").elements
+    assert all(text in hostile.text[part] for part in ("verdict", "index", "rejected", "change"))
+    assert json.loads(hostile.text["data"])["domains"][1]["name"] == text
+
+
+def test_no_uri_reaches_the_page():
+    uri = "s3://key:hunter/2@bucket/in?token=hunter3"
+    more = {"reused": uri, "aligned": uri, "rejected": {"NaN": 1}, "rejected_examples": {"NaN": "row 2 of a?hunter4"}}
+    settings = {"input": uri, "output": uri, "align": {"reuse": f"zip://a::{uri}"}}
+    earlier = facts({"a": source()}, settings={"input": "https://me:hunter5@host/a.parquet"})
+    page = draw_page(facts({"a": source()}, earlier, settings, **more)).decode()
+    assert all(one in page for one in ("align.reuse", "row 2 of a"))
+    assert "hunter" not in page
