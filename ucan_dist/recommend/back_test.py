@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ucan_dist.recommend.blend import Blend
-from ucan_dist.recommend.fitting import arrivals
 from ucan_dist.recommend.trips import Trips
 from ucan_dist.records import HitRates
 
@@ -31,7 +30,7 @@ def back_test(trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Seque
 
 def hits(trips: Trips, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
     """For each trip, whether the blend's top K among the destination's candidates has a row that was visited."""
-    tastes, found = arrivals(trips, vectors, domains, blend), np.zeros(len(trips), bool)
+    tastes, found = trips.tastes(vectors, domains, blend), np.zeros(len(trips), bool)
     for domain in np.unique(trips.destination):
         rows, going = trips.rows.candidates(domain), np.flatnonzero(trips.destination == domain)
         candidates, priors = vectors[rows].T, trips.rows.prior[rows] * blend.weighs_popularity

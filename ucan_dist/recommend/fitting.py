@@ -42,23 +42,16 @@ def fit_blend(trips: Trips, vectors: np.ndarray, domains: Sequence[str]) -> Blen
 
     tastes, folds = np.zeros((len(trips), vectors.shape[1]), np.float32), trips.user % FOLDS
     for fold in np.unique(folds):  # a trip's taste is turned by rotations that were fitted without it
-        tastes[folds == fold] = arrivals(
-            trips.only(folds == fold), vectors, domains, anchored(trips.only(folds != fold))
-        )
+        inside, blend = np.flatnonzero(folds == fold), anchored(trips.only(folds != fold))
+        tastes[inside] = trips.only(inside).tastes(vectors, domains, blend)
+        for domain in np.unique(trips.destination[inside]):
+            going = inside[trips.destination[inside] == domain]
+            tastes[going] = blend.arriving(tastes[going], domains[domain])
     choices = [_choices(trips, vectors, tastes, int(domain)) for domain in np.unique(trips.destination)]
     (_, taste), _ = _logit(choices, None)
     (popularity, taste), draws = _logit(choices, TRUST * taste)
     named = {domains[one.domain]: draw / popularity for one, draw in zip(choices, draws, strict=True)}
     return Blend(float(taste / popularity), anchored(trips).rotations, named)
-
-
-def arrivals(trips: Trips, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
-    """Each traveller's taste, as a unit row in the space of the destination."""
-    tastes = trips.history @ vectors
-    for step, places in ((blend.leaving, trips.home), (blend.arriving, trips.destination)):
-        for domain in np.unique(places):
-            tastes[places == domain] = step(tastes[places == domain], domains[domain])
-    return tastes
 
 
 def _choices(trips: Trips, vectors: np.ndarray, tastes: np.ndarray, domain: int) -> _Choices:

@@ -33,16 +33,19 @@ class Histories:
             return cls(ids, np.ones(len(ids), np.float32), owners)
         if [len(some) if np.ndim(some) == 1 else None for some in weights] != sizes:
             raise InputError("Give one weight for each id of a history, or no weights.")
-        flat = as_weights(as_column([one for some in weights for one in some], len(ids), "weights"), "weights")
-        totals = np.bincount(owners, flat / (flat.max(initial=0) or 1), len(sizes))
-        if not totals.all():
+        column = as_column([one for some in weights for one in some], len(ids), "weights")
+        if column.null_count:
+            raise InputError("A weight is missing, or is not a number.")
+        flat = as_weights(column, "weights")
+        largest = np.maximum.reduceat(flat, np.cumsum(sizes, dtype=int) - np.array(sizes, int))
+        if not largest.all():
             raise InputError("The weights of a history are all 0. At least one should be above that.")
-        return cls(ids, (flat / flat.max(initial=0) / totals[owners]).astype(np.float32), owners)
+        return cls(ids, (flat / largest[owners]).astype(np.float32), owners)
 
     def tastes(self, vectors: np.ndarray, homes: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
         """The weighted sum of each history. `homes` are positions in `domains`, and -1 for an unknown id."""
         starts = np.flatnonzero(np.diff(self.owners, prepend=-1))
-        if (lost := np.maximum.reduceat(homes, starts) < 0).any():
+        if (lost := np.add.reduceat(self.weights * (homes >= 0), starts) == 0).any():
             raise InputError(f'No id of the history that begins with "{self.ids[starts[lost.argmax()]]}" is known.')
         turned = vectors * self.weights[:, None]
         for home in np.unique(homes[homes >= 0]) if blend.rotations else ():

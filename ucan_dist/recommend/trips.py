@@ -9,6 +9,7 @@ import safetensors.numpy
 from scipy.sparse import csr_array
 
 from ucan_dist.errors import InputError
+from ucan_dist.recommend.blend import Blend
 from ucan_dist.recommend.catalogue import Catalogue
 from ucan_dist.recommend.visits import ABSENT, Visits
 from ucan_dist.store.hashing import hash_strings, scramble
@@ -43,6 +44,13 @@ class Trips:
 
     def only(self, trips: np.ndarray) -> "Trips":
         return replace(self, **{name: getattr(self, name)[trips] for name in _LISTS + _COLUMNS})
+
+    def tastes(self, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
+        """The sum of each history, as it leaves home. `vectors` are the catalogue's."""
+        tastes = self.history @ vectors
+        for home in np.unique(self.home):
+            tastes[self.home == home] = blend.leaving(tastes[self.home == home], domains[home])
+        return tastes
 
     def to_bytes(self) -> bytes:
         tensors = self.rows._asdict() | {name: getattr(self, name) for name in _COLUMNS}

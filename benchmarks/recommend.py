@@ -1,0 +1,104 @@
+"""Recommendations on held-out trips, by alpha and against muse (the paper's Table IX), and their speed.
+
+python benchmarks/recommend.py quality DATA    about 10 minutes
+python benchmarks/recommend.py speed FOLDER    about 2 minutes
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from measuring import UCAN, best_of, markdown, timed
+
+import ucan_dist
+from ucan_dist.config import VisitColumns
+from ucan_dist.demo import made_up_cities
+from ucan_dist.recommend.back_test import back_test
+from ucan_dist.recommend.catalogue import MOST_CANDIDATES, gather_catalogue
+from ucan_dist.recommend.fitting import fit_blend
+from ucan_dist.recommend.trips import find_trips, rows_visited
+from ucan_dist.recommend.visits import VisitsTable
+from ucan_dist.store.aligned import vector_matrix
+from ucan_dist.store.arrays import as_matrix, unit_rows
+from ucan_dist.store.keys import row_keys
+
+MAPS = {
+    "raw": None,
+    "muse": {"method": "muse"},
+    "default": {},
+    **{f"alpha {alpha:g}": {"alpha": alpha} for alpha in (0.3, 3, 30, math.inf)},
+    "no labels": {"use_labels": False},
+}
+
+
+def quality(data):
+    for name in ("venues_yelp", "venues_foursquare_us"):
+        venues = pq.read_table(data / f"{name}.parquet").combine_chunks()
+        raw, homes = as_matrix(venues["vector"].to_numpy()), venues["domain"].chunk(0).cast(pa.string())
+        ids, domains = venues["id"].chunk(0).cast(pa.string()), sorted(set(homes.to_pylist()))
+        visits = VisitsTable(str(data / f"{name}_visits.parquet"), VisitColumns()).read()
+        weighed = pa.table({"id": ids, "domain": homes, "weight": venues["n_users"]})
+        rows = gather_catalogue([weighed], visits.id, domains, MOST_CANDIDATES)
+        trips = find_trips(visits, rows_visited(visits, rows, domains), rows, domains, raw.shape[1])
+        keys, table = row_keys(ids, homes), {}
+        order = keys.argsort()[np.searchsorted(np.sort(keys), trips.rows.key)]
+        for label, settings in MAPS.items():
+            vectors = unit_rows(raw)
+            if settings is not None:
+                alignment = ucan_dist.fit(raw, homes, {"category": venues["category"]}, venues["n_users"], **settings)
+                vectors = alignment.transform(raw, homes)
+            blend = fit_blend(trips.only(~trips.test), vectors[order], domains)
+            rates = back_test(trips.only(trips.test), unit_rows(raw)[order], vectors[order], domains, blend)
+            figures = {"taste alone": rates.aligned, "default blend": rates.default, "fitted blend": rates.fitted}
+            table[label] = {column: f"{value:.3f}" for column, value in figures.items()}
+        print(f"{name}: {trips.test.sum():,} trips, popularity {rates.popularity:.3f}, error {rates.gain_error:.3f}")
+        print(markdown(table), end="\n\n", flush=True)
+
+
+def speed(folder, rows):
+    """Against the same formula on every row of the domain, with all its vectors already in memory."""
+    rng, source, output = np.random.default_rng(0), folder / f"recommend-{rows}.parquet", folder / f"recommend-{rows}"
+    if not source.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        cities = made_up_cities({"away": rows, "home": 5_000}, 128)
+        cities = cities.append_column("n", pa.array(np.ceil(5 * rng.pareto(1.2, len(cities)))))
+        pq.write_table(cities.append_column("zip", pa.array(rng.integers(100, size=len(cities)))), source)
+    settings = {"columns": {"weight": "n"}, "keep": "category", "filters": "zip", "align": {"steps": 0}}
+    release = ucan_dist.run(ucan_dist.Config(input=source, output=output, **settings))
+    away, home = (pq.read_table(release.report.aligned, filters=[("domain", "=", one)]) for one in ("away", "home"))
+    vectors, priors = vector_matrix(away["vector"]), np.log(away["n"].to_numpy()).astype(np.float32)
+    picks, zips = rng.integers(len(home), size=(200, 20)), away["zip"].to_numpy()
+    histories = [home["id"].take(some).to_pylist() for some in picks]
+    tastes, table = unit_rows(vector_matrix(home["vector"])[picks].sum(1)), {}
+
+    def plain(some, taste, zip_code):
+        among = slice(None) if zip_code is None else np.flatnonzero(zips == zip_code)
+        best = np.argpartition(-(taste * some @ vectors[among].T + priors[among]), 15, axis=1)[:, :15]
+        return best if zip_code is None else among[best]
+
+    for label, taste, zip_code in (("default", 0.5, None), ("taste 3", 3, None), ("one zip code", 0.5, 7)):
+        asked = {"within": "away", "taste": taste, "where": None if zip_code is None else {"zip": zip_code}}
+        found = np.reshape(release.recommend_many(histories, **asked)["id"].to_pylist(), (-1, 15, 1))
+        truth = np.reshape(away["id"].take(plain(tastes, taste, zip_code).ravel()).to_pylist(), (-1, 1, 15))
+        ways = {
+            "NumPy, one": lambda t=taste, z=zip_code: [plain(one[None], t, z) for one in tastes],
+            "ours, one": lambda asked=asked: [release.recommend(one, **asked) for one in histories],
+            "NumPy, batch": lambda t=taste, z=zip_code: plain(tastes, t, z),
+            "ours, batch": lambda asked=asked: release.recommend_many(histories, **asked),
+        }
+        table[label] = {way: f"{1e3 * best_of(2, one) / len(picks):.2f} ms" for way, one in ways.items()}
+        table[label]["recall"] = f"{(found == truth).any(2).mean():.3f}"
+    print(markdown(table))
+    print(f"ucan recommend: {timed(*UCAN, 'recommend', output, *histories[0], '--within', 'away').seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["quality", "speed"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", type=float, default=1e6)
+    options = parser.parse_args()
+    quality(options.folder) if options.part == "quality" else speed(options.folder, int(options.rows))

@@ -1,0 +1,38 @@
+"""A release in format 1 with none of its optional files. `answers.json` has what it gave when it was written."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pipeline_support import assert_whole, config, names, write_input
+
+import ucan_dist
+from ucan_dist.demo import made_up_cities
+
+STORED = Path(__file__).parent / "format1"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED / "out", tmp_path / "out")
+
+
+def test_it_gives_the_answers_that_it_gave(stored, ucan):
+    release, answers = ucan_dist.load(stored), json.loads((STORED / "answers.json").read_text())
+    for id, within in (("south-0", "north"), ("north-0", "south")):
+        hits = release.search(id, within, 5)
+        assert [hit.id for hit in hits] == [hit[0] for hit in answers[id]]
+        np.testing.assert_allclose([hit.score for hit in hits], [hit[2] for hit in answers[id]], atol=1e-4)
+    np.testing.assert_allclose(release.alignment.transform([answers["raw"]], "south")[0], answers["aligned"], atol=1e-4)
+    assert len(release.recommend(["south-0", "south-1"], "north")) == 15
+    assert "1 verified" in ucan("report", stored).out
+
+
+def test_its_alignment_is_reused_and_it_is_removed_whole(cluster, stored, tmp_path, ucan):
+    table = made_up_cities({"north": 400, "south": 200}, 8)
+    release = ucan_dist.run(config(write_input(tmp_path / "in", table, 1), stored, align={"reuse": stored}))
+    assert_whole(release, table)
+    assert ucan("releases", stored, "--keep-newest", 1).code == 0
+    assert names(stored) == [release.name]
