@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint test-gpu faiss-gpu constraints
+.PHONY: demo test lint test-gpu test-k8s faiss-gpu constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/ucan demo
@@ -21,6 +21,11 @@ lint: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
 	$(BIN)/pytest
+
+# make test-k8s KUBERAY_CRDS=kuberay/ray-operator/config/crd/bases, with these programs on PATH:
+# micromamba create -p DIR -c conda-forge etcd kubernetes-server kubernetes-client kustomize openssl
+test-k8s: $(VENV)/.installed-dev
+	KUBERAY_CRDS='$(KUBERAY_CRDS)' $(BIN)/pytest tests/deploy/against_api_server.py tests/deploy/test_manifests.py
 
 # The two builds install into the same folder, so one must go before the other comes.
 faiss-gpu: $(VENV)/.installed

@@ -1,4 +1,4 @@
-# ucan run jobs/merchants.yaml        docs/settings.md has every setting.
+# A full retrain: fits the alignment anew, then maps and indexes every row. docs/settings.md has every setting.
 input: s3://acme/merchants/
 output: s3://acme/aligned/
 columns: {id: id, domain: city, vector: vector, weight: visits}
