@@ -9,8 +9,9 @@ from ucan_dist.config import Index
 from ucan_dist.errors import InputError, UcanError
 from ucan_dist.index import library
 from ucan_dist.index.build import build_index, index_file, rows_file
+from ucan_dist.index.held import rank
 from ucan_dist.index.plan import plan_shards
-from ucan_dist.index.search import OpenShard, merge_hits
+from ucan_dist.index.search import OpenShard
 from ucan_dist.store import keys
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.manifest import Run, Shard
@@ -38,7 +39,7 @@ def open_shards(folder, vectors, visitors, cuts=(), gone=(), csls=False, **setti
 
 
 def search(shards, queries, k, where=None):
-    scores, ids = merge_hits(shards, [shard.search(queries, k, where or {}) for shard in shards], k)
+    scores, ids = rank(shards, queries, k, where or {}, None)
     return scores, np.array(ids.to_pylist(), int).reshape(scores.shape)
 
 

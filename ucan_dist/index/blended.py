@@ -14,6 +14,7 @@ from ucan_dist.index.search import OpenShard
 
 FIRST_ROWS = 512
 BLOCK_SCORES = 1 << 22
+BLOCK_QUERIES = 256
 NEAREST = 128
 LONGEST_ROW = 1.02
 """Rows have unit length, but for the error of their codes."""
@@ -47,8 +48,10 @@ def search_blended(
         merge(asking, products + priors[near], near)
         ceilings[asking] = products[:, -1]
     while len(asking := unsettled()):
-        size = max(FIRST_ROWS, min(done, BLOCK_SCORES // max(len(asking), queries.shape[1])))
-        merge(asking, *scored(asking, order[done : done + size]))
+        # The same rows whatever the batch, so that a query's hits do not depend on the other queries.
+        size = max(FIRST_ROWS, min(done, BLOCK_SCORES // max(BLOCK_QUERIES, queries.shape[1])))
+        for some in np.array_split(asking, -(-len(asking) // (BLOCK_SCORES // size))):
+            merge(some, *scored(some, order[done : done + size]))
         done += size
     return scores, rows
 

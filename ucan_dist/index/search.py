@@ -55,11 +55,29 @@ class OpenShard:
     def _gpu_index(self) -> Any | None:
         return on_gpu(self.index, self.shard.effort)
 
+    @functools.cached_property
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+        """The keys, sorted, the row of each, and each row's id."""
+        return self.table["key"].to_numpy(), self.table["row"].to_numpy(), self.table["id"]
+
+    def open(self, weight: str | None) -> None:
+        """Does now what would be done when first needed. `weight` names the popularity column."""
+        self.ids(np.zeros(1, np.int64))
+        self.vectors(np.zeros(1, np.int64))
+        if weight:
+            self.by_weight(weight)
+
+    def ids(self, rows: np.ndarray) -> pa.Array:
+        return self._columns[2].take(rows)
+
     def find(self, keys: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """The positions in `keys` of the rows that are here, and their row numbers."""
-        asked, places = find_sorted(self.table["key"].to_numpy(), keys)
-        rows = self.table["row"].to_numpy()[places].astype(np.int64)
-        same = pc.equal(self.table["id"].take(rows), ids.take(asked)).to_numpy(zero_copy_only=False)
+        asked, places = find_sorted(self._columns[0], keys)
+        rows = self._columns[1][places].astype(np.int64)
+        if not len(rows):
+            return asked, rows
+        same = pc.equal(self.ids(rows), ids if len(asked) == len(ids) else ids.take(asked))
+        same = same.to_numpy(zero_copy_only=False)
         same = same if self.live is None else same & self.live[rows]
         return asked[same], rows[same]
 
@@ -134,18 +152,15 @@ class OpenShard:
         return scores, rows[places]
 
 
-def merge_hits(
-    shards: Sequence[OpenShard], found: Sequence[tuple[np.ndarray, np.ndarray]], k: int
-) -> tuple[np.ndarray, pa.Array]:
-    """From each shard's scores and rows: scores (queries, hits), best first, and the hits' ids in one flat array.
+def merge_hits(found: Sequence[tuple[np.ndarray, pa.Array]], k: int) -> tuple[np.ndarray, pa.Array]:
+    """The best k of several answers, each of scores (queries, hits), best first, and the hits' ids in one flat array.
 
-    Ties go to the earlier shard.
+    Ties go to the earlier answer.
     """
-    if len(shards) == 1:
-        return found[0][0], shards[0].table["id"].take(found[0][1].ravel())
-    scores = np.concatenate([scores for scores, _ in found], 1)
-    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    rows = np.take_along_axis(np.concatenate([rows for _, rows in found], 1), best, 1).ravel()
-    homes = np.repeat(np.arange(len(shards)), [rows.shape[1] for _, rows in found])[best].ravel()
-    ids = pa.concat_arrays([shard.table["id"].take(rows[homes == number]) for number, shard in enumerate(shards)])
-    return np.take_along_axis(scores, best, 1), ids.take(np.argsort(np.argsort(homes, kind="stable")))
+    if len(found) == 1:
+        return found[0]
+    scores = np.hstack([scores for scores, _ in found])
+    starts = np.cumsum([0, *(some.size for some, _ in found[:-1])])
+    places = [start + np.arange(some.size).reshape(some.shape) for start, (some, _) in zip(starts, found, strict=True)]
+    best = np.arange(len(scores))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return scores[best], pa.concat_arrays([ids for _, ids in found]).take(np.hstack(places)[best].ravel())

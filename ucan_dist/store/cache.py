@@ -13,8 +13,12 @@ from ucan_dist.store.manifest import Damaged, Manifest, damaged
 DEFAULT_GIGABYTES = 20
 
 
-def local_path(folder: Folder, manifest: Manifest, name: str) -> str:
-    """A remote file is downloaded once, into `UCAN_CACHE`, under its checksum."""
+def local_path(folder: Folder, manifest: Manifest, name: str, copy: bool = False) -> str:
+    """A remote file is downloaded once, into `UCAN_CACHE`, under its checksum.
+
+    With `copy`, so is a local one: a process dies when a file that it has mapped is cut short, or is removed from a
+    network disk.
+    """
     stamp = manifest.files[name]
 
     def checked(path: Path) -> str:
@@ -28,7 +32,9 @@ def local_path(folder: Folder, manifest: Manifest, name: str) -> str:
         return str(path)
 
     if folder.is_local:
-        return checked(Path(folder.path(name)))
+        original = checked(Path(folder.path(name)))
+        if not copy:
+            return original
     path = _cache_folder() / f"{stamp.checksum}.ucan"
     with contextlib.suppress(Damaged, FileNotFoundError):
         os.utime(path)

@@ -1,0 +1,190 @@
+"""An opened release. It needs neither Ray nor, until a vector has to be mapped, torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ucan_dist.config import MAX_TASTE
+from ucan_dist.errors import InputError
+from ucan_dist.index.held import Ask, Held
+from ucan_dist.index.library import check_install
+from ucan_dist.index.lookup import Lookup
+from ucan_dist.recommend.blend import Blend
+from ucan_dist.recommend.histories import Histories, History
+from ucan_dist.records import Report
+from ucan_dist.release.queries import Answer, Queries, Where, Within
+from ucan_dist.store.arrays import as_ids, as_matrix, as_name
+from ucan_dist.store.cache import local_path
+from ucan_dist.store.manifest import BLEND, DESCRIPTION, WEIGHTS, Manifest
+from ucan_dist.store.output import Output
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ucan_dist.align.maps import Alignment
+
+
+class Hit(NamedTuple):
+    id: str
+    domain: str
+    score: float
+    """What the hits are ranked by: for a search the cosine, or its CSLS form; for a recommendation the blend."""
+
+
+class Release:
+    """One release, whatever is published later. Its files are opened when first needed. Threads may share it.
+
+    A `resident` one checks and copies them all at once, and never touches the store again. `elsewhere` gives the way
+    to shards that other processes hold.
+    """
+
+    def __init__(
+        self,
+        output: str,
+        name: str | None = None,
+        *,
+        resident: bool = False,
+        elsewhere: Callable[[Manifest], Ask] | None = None,
+    ) -> None:
+        check_install()
+        self._output = Output(output)
+        self.output = self._output.folder.uri()
+        self.folder, self.manifest = self._output.open(name)
+        self.name, self.domains = self.manifest.name, list(self.manifest.shards)
+        self.weight: str | None = self.manifest.settings["columns"]["weight"]
+        locate = functools.partial(local_path, self.folder, self.manifest, copy=resident)
+        held = Held({} if elsewhere else self.manifest.shards, locate)
+        ask = elsewhere(self.manifest) if elsewhere else held.ask
+        lookup = Lookup(self.manifest, ask, locate)
+        self._queries = Queries(self.manifest, lookup, ask)
+        if resident:
+            self.manifest.check_sizes(self.folder)
+            _ = self.report, self.blend, self._alignment_files
+            lookup.open_all()
+            held.open_all(self.weight)
+
+    def __repr__(self) -> str:
+        return f"Release({self.folder.uri()!r})"
+
+    @functools.cached_property
+    def report(self) -> Report:
+        return self._output.report(self.name)
+
+    @functools.cached_property
+    def alignment(self) -> Alignment:
+        from ucan_dist.align.maps import Alignment
+
+        return Alignment.from_files(*self._alignment_files)
+
+    @functools.cached_property
+    def _alignment_files(self) -> tuple[bytes, bytes]:
+        return self.manifest.read(self.folder, DESCRIPTION), self.manifest.read(self.folder, WEIGHTS)
+
+    @functools.cached_property
+    def blend(self) -> Blend:
+        if BLEND in self.manifest.files:
+            return Blend.from_bytes(self.manifest.read(self.folder, BLEND))
+        return Blend() if self.weight else Blend(math.inf)
+
+    def search(
+        self, id: str | int, within: str, k: int = 10, where: Where = None, domain: str | None = None
+    ) -> list[Hit]:
+        """The k rows of domain `within` that are most like the row `id`, best first, and never that row itself.
+
+        `where` maps a kept or filter column to a value, or to a list of them. `domain` says which row is meant if
+        several domains have the id.
+        """
+        return _hits(self._queries.by_id(pa.array([as_name(id)]), within, k, where, domain), within)
+
+    def search_vector(self, vector: ArrayLike, domain: str, within: str, k: int = 10, where: Where = None) -> list[Hit]:
+        """`search` for a raw vector of `domain`, which need not be in the release."""
+        return _hits(self._by_vector(as_matrix([vector]), domain, within, k, where), within)
+
+    def search_many(
+        self, ids: Sequence[str | int], within: Within, k: int = 10, where: Where = None, domain: str | None = None
+    ) -> pa.Table:
+        """`search` for many ids, as a table of `query` (a position in `ids`), `rank` (from 1), `id` and `score`.
+
+        `within` is one domain for all the queries, or a list with one for each.
+        """
+        return _table(self._queries.by_id(as_ids(ids), within, k, where, domain))
+
+    def search_vectors(
+        self, vectors: ArrayLike, domain: str, within: Within, k: int = 10, where: Where = None
+    ) -> pa.Table:
+        """`search_many` for raw vectors of `domain`."""
+        return _table(self._by_vector(as_matrix(vectors), domain, within, k, where))
+
+    def search_aligned(
+        self, ids: pa.Array, vectors: np.ndarray, domain: str, within: str, k: int, where: Where = None
+    ) -> pa.Table:
+        """`search_many` for rows of `domain` whose aligned vectors are at hand."""
+        return _table(self._queries.by_vector(vectors, ids, domain, within, k, where))
+
+    def recommend(
+        self,
+        ids: History,
+        within: str,
+        k: int = 15,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        weights: Sequence[float] | None = None,
+        taste: float | None = None,
+        skip_unknown: bool = False,
+    ) -> list[Hit]:
+        """The k rows of `within` that best suit a customer who has visited `ids`, and none of those.
+
+        `weights` says how much each visit counts. `taste` replaces the blend's weight on the history's cosine, beside
+        1 on log popularity; infinity is the cosine alone. `skip_unknown` passes over ids that the release lacks.
+        """
+        histories = Histories.of([ids], None if weights is None else [weights])
+        blend = self._blend_with(taste)
+        return _hits(self._queries.by_history(histories, blend, within, k, where, domain, skip_unknown), within)
+
+    def recommend_many(
+        self,
+        histories: Sequence[History],
+        within: Within,
+        k: int = 15,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        weights: Sequence[Sequence[float]] | None = None,
+        taste: float | None = None,
+        skip_unknown: bool = False,
+    ) -> pa.Table:
+        """`recommend` for many customers, as a table like that of `search_many`."""
+        checked, blend = Histories.of(histories, weights), self._blend_with(taste)
+        return _table(self._queries.by_history(checked, blend, within, k, where, domain, skip_unknown))
+
+    def check_query(self, within: str, k: int, where: Where) -> None:
+        self._queries.check(within, 1, k, where)
+
+    def _by_vector(self, vectors: np.ndarray, domain: str, within: Within, k: int, where: Where) -> Answer:
+        self._queries.check(within, len(vectors), k, where)  # before torch is loaded
+        return self._queries.by_vector(self.alignment.transform(vectors, domain), None, domain, within, k, where)
+
+    def _blend_with(self, taste: float | None) -> Blend:
+        if taste is None:
+            return self.blend
+        if not isinstance(taste, int | float | np.number) or not (0 <= taste <= MAX_TASTE or taste == math.inf):
+            raise InputError(f"taste should be from 0 to {MAX_TASTE:,}, or infinity. Found {taste!r}.")
+        if taste < math.inf and not self.weight:
+            raise InputError("taste is weighed against popularity, which this release lacks. Run with --weight COLUMN.")
+        return dataclasses.replace(self.blend, taste=float(taste))
+
+
+def _hits(answer: Answer, domain: str) -> list[Hit]:
+    return [Hit(id, domain, score) for id, score in zip(answer.id.to_pylist(), answer.score.tolist(), strict=True)]
+
+
+def _table(answer: Answer) -> pa.Table:
+    return pa.table(answer._asdict())

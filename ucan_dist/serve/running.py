@@ -1,0 +1,109 @@
+"""Running the service from a command, until a signal ends it."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from ucan_dist.config import Resources
+from ucan_dist.errors import InputError, UcanError, first_line
+from ucan_dist.pipeline.cluster import Cluster
+from ucan_dist.pipeline.embedded import environment
+from ucan_dist.serve import access
+from ucan_dist.serve.settings import Settings
+from ucan_dist.store.folder import check_reachable
+from ucan_dist.store.output import Output
+
+APPLICATION = "ucan"
+_OWN_MACHINE = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy process starves the service
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # these two listen on all interfaces
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+}
+
+
+def run(settings: Settings, host: str, port: int, address: str | None, say: Callable[[str], None]) -> None:
+    """On the cluster at `address`, behind Serve's proxies, or else on an embedded Ray, where the fronts listen."""
+    access.check_address(host)
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise InputError("Serving needs Ray Serve and FastAPI. Install ucan-dist with its serve extra.")
+    check_reachable(settings.output)
+    output = Output(settings.output)
+    if output.current() is None:
+        output.open()  # which says so
+    address = address or os.environ.get("RAY_ADDRESS")
+    embedded = address in (None, "", "local")
+    if embedded:
+        with access.listening_socket(host, port) as trial:
+            port = trial.getsockname()[1]
+    settings = settings.model_copy(update={"output": output.folder.uri(), "wait": False, "listen": embedded})
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        environment(_OWN_MACHINE if embedded else {}),
+        Cluster("local" if embedded else address, Resources()) as cluster,
+    ):
+        cpus = cluster.ray.cluster_resources().get("CPU", 1)
+        for number in (signal.SIGINT, signal.SIGTERM):  # Ray has put in a handler of its own
+            signal.signal(number, _stop)
+        if embedded:  # half the cores are left to HTTP and to the clients
+            share = cpus / 2 / (settings.replicas + settings.holders * settings.copies)
+            settings = settings.model_copy(update={"cpus": round(share, 3), "holder_gb": 0})
+        _serve(settings, host, port, say)
+
+
+def _stop(*_: object) -> None:
+    """A second signal would cut short the ending of Ray's processes."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _serve(settings: Settings, host: str, port: int, say: Callable[[str], None]) -> None:
+    from ray import serve
+    from ray._common.network_utils import build_address
+
+    from ucan_dist.serve.app import build
+    from ucan_dist.serve.sockets import http_address
+
+    serve.start("Disabled" if settings.listen else "EveryNode", {"host": host, "port": port})
+    host, port = http_address()  # those of a Serve that was running already, if one was
+    access.check_address(host)
+    if not settings.listen and APPLICATION in serve.status().applications:
+        raise InputError(f'The cluster already serves an application "{APPLICATION}". Stop that one first.')
+    try:
+        try:
+            fronts = serve.run(build(settings), name=APPLICATION, route_prefix=None if settings.listen else "/")
+        except RuntimeError as error:
+            ours = re.findall(r"ucan_dist\.errors\.\w+: (.*)", str(error))
+            raise UcanError(ours[-1] if ours else f"The service did not start: {first_line(error)}") from None
+        _tell_news(fronts, f"http://{build_address(host, port)}", say)
+    finally:
+        serve.delete(APPLICATION)
+        if not settings.listen and not serve.status().applications:
+            serve.shutdown()
+
+
+def _tell_news(fronts: Any, url: str, say: Callable[[str], None]) -> None:
+    from ray.serve.exceptions import DeploymentUnavailableError
+
+    release, faults = fronts.news.remote().result()
+    if release is None:
+        raise UcanError(" ".join(faults))
+    told: list[str] = []
+    while True:
+        with contextlib.suppress(TimeoutError, DeploymentUnavailableError):
+            replies = fronts.broadcast("news").results(timeout_s=10, return_exceptions=True)
+            news = [reply for reply in replies if not isinstance(reply, BaseException)]
+            lines = [f"Serving release {release} at {url}" for release, _ in news if release]
+            lines += [fault for _, faults in news for fault in faults]
+            for line in dict.fromkeys(lines):
+                if line not in told:
+                    say(line)
+            told = lines
+        time.sleep(1)
