@@ -4,7 +4,7 @@
 
 DATA holds airports, venues_yelp, venues_foursquare_us, words_en, words_de, words_es and words_pairs as Parquet.
 Only the rows named "auto, labels" see labels: those of every second row, or for words the spelling. AUCs are taken
-on the other rows, by a linear SVM over ten 80/20 splits, as in the paper.
+on the other rows, by `ucan measure`: a linear SVM over ten 80/20 splits, as in the paper.
 """
 
 import argparse
@@ -14,27 +14,15 @@ import numpy as np
 import pandas as pd
 import torch
 from measuring import markdown
-from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import train_test_split
-from sklearn.svm import LinearSVC
 
 import ucan_dist
 from ucan_dist.metrics.neighbours import hub_penalty, nearest
 
 PEERS = ("ucan", "muse", "umwe")
-MOST_ROWS = 2_000
 
 
 def svm_auc(vectors, labels):
-    known = pd.Series(labels).map(pd.Series(labels).value_counts()).to_numpy() >= 20
-    vectors, labels, aucs = vectors[known], labels[known].astype(str), []
-    for seed in range(10):
-        train, test = train_test_split(np.arange(len(labels)), test_size=0.2, stratify=labels, random_state=seed)
-        svm = LinearSVC(dual=False).fit(vectors[train[:MOST_ROWS]], labels[train[:MOST_ROWS]])
-        scores = svm.decision_function(vectors[test]).reshape(len(test), -1)
-        classes = svm.classes_[-scores.shape[1] :]
-        aucs += [roc_auc_score(labels[test] == one, column) for one, column in zip(classes, scores.T, strict=True)]
-    return np.mean(aucs)
+    return ucan_dist.measure(vectors, {"label": labels}, classes="label", nonlinear=False).features["label"].auc
 
 
 def every_method(vectors, domains, keep, steps, weights=None, **settings):

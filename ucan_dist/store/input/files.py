@@ -70,7 +70,7 @@ def find_files(uri: str, output: Folder | None) -> tuple[Folder, list[InputFile]
     candidates = {
         name: details
         for name, details in found.items()
-        if folder.path(name) == whole.root or not (_is_marker(name) or folder.path(name).startswith(ours))
+        if folder.path(name) == whole.root or not (is_marker(name) or folder.path(name).startswith(ours))
     }
     files = _describe(folder, candidates)
     if files:
@@ -90,12 +90,12 @@ def files_beside(folder: Folder, files: list[InputFile]) -> list[InputFile]:
     for parent in {file.name[: file.name.rfind("/") + 1] for file in files}:
         for details in folder.fs.ls(folder.path(parent), detail=True):
             name = details["name"].rpartition("/")[2]
-            if details["type"] != "directory" and not _is_marker(name):
+            if details["type"] != "directory" and not is_marker(name):
                 found[parent + name] = details
     return _describe(folder, {name: found[name] for name in found.keys() - {file.name for file in files}})
 
 
-def _is_marker(name: str) -> bool:
+def is_marker(name: str) -> bool:
     """Such as `_SUCCESS`, `.part-0.crc`, all in `_temporary/`, and what stands for a folder on S3."""
     hidden = any(not part or part[0] == "." or (part[0] == "_" and "=" not in part) for part in name.split("/"))
     return hidden or name.endswith("_$folder$")
@@ -121,7 +121,7 @@ def _follow_links(folder: Folder) -> Listing:
     """Every file below a folder. A listing gives a link as if it were a file, with the link's own details."""
     found: Listing = {}
     for name, details in folder.files().items():
-        if not details.get("islink") or _is_marker(name):
+        if not details.get("islink") or is_marker(name):
             found[name] = details
         elif folder.fs.isdir(folder.path(name)):
             found |= {f"{name}/{below}": one for below, one in _follow_links(folder / name).items()}

@@ -116,4 +116,5 @@ def _look_for_key(reader: Reader, files: Sequence[InputFile], name: str) -> None
         with blaming(reader.folder, file):
             if file.format != "jsonl" or has_key(reader.folder, file, name):
                 return
-    raise reader.layout(Piece(files[0])).missing(name, "Check keep, filters and columns.weight.")
+    layout = reader.layout(Piece(files[0]))
+    raise layout.missing(name, layout.advice)

@@ -57,6 +57,12 @@ def has_key(folder: Folder, file: InputFile, name: str) -> bool:
     return any(pc.any(pc.match_substring_regex(lines, _keys([name]))).as_py() for lines, _ in blocks)
 
 
+def all_keys(folder: Folder, file: InputFile) -> list[str]:
+    """Of every line, in the order that they first appear."""
+    lines = (line for block, _ in numbered_lines(folder, file) for line in block.to_pylist())
+    return list(dict.fromkeys(key for line in lines for key in _object(line) or ()))
+
+
 def _keys(names: Sequence[str]) -> str:
     """A pattern whose one group is any of these keys with its colon."""
     spellings = {json.dumps(name, ensure_ascii=escaped) for name in names for escaped in (True, False)}

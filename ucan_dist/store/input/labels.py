@@ -68,7 +68,9 @@ def as_carried(column: pa.Array, field: pa.Field, is_weight: bool, where: str) -
 
 def _widened(name: str, kind: pa.DataType) -> pa.DataType:
     if pa.types.is_nested(kind):
-        raise InputError(f'Column "{name}" should hold one value a row to be kept or filtered on. Found {kind}.')
+        raise InputError(
+            f'Column "{name}" should hold one value a row to be kept, filtered on or measured. Found {kind}.'
+        )
     if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale):
         return pa.float64()
     if pa.types.is_integer(kind):

@@ -66,6 +66,8 @@ class Reader:
     """The roles in the file that gave the dimension."""
     whole: tuple[str, ...] = ()
     """The carried columns that hold whole numbers as text."""
+    nameless: bool = False
+    """Whether a row, or a whole file, may lack an id and a domain."""
 
     def read(
         self, pieces: Sequence[Piece], with_vectors: bool = True, dropped: Iterable[Sequence] = ()
@@ -87,7 +89,7 @@ class Reader:
         file = piece.file
         with blaming(self.folder, file):
             table = open_table(self.folder, file, self.columns, self.carried.names, self.dimension, piece.groups)
-        return Layout(table, file, self.folder.uri((file.table or file).name), self.columns)
+        return Layout(table, file, self.folder.uri((file.table or file).name), self.columns, self.nameless)
 
     def open(self, piece: Piece) -> tuple[Table, Roles | None]:
         """There are no roles in a file that has no columns, as an empty one."""
@@ -120,7 +122,8 @@ class Reader:
         with blaming(self.folder, file):
             table = self._labels(pa.concat_tables(one.labels for one in alike), (file.table or file).name)
             matrix, unusable = self._matrix([one.vectors for one in alike], len(table))
-        faults = [(f"no {name}", vectors.flagged(plain(table[name]).is_null())) for name in ("id", "domain")]
+        needed = () if self.nameless else ("id", "domain")
+        faults = [(f"no {name}", vectors.flagged(plain(table[name]).is_null())) for name in needed]
         faults += unusable.items()
         for place in sorted(drops.keys() & {one.place for one in alike}):
             for reason, numbers in drops[place].items():

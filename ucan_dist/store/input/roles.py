@@ -35,7 +35,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Roles:
-    id: str
+    id: str | Constant
     domain: str | Constant
     domain_is_name: bool
     """Whether the file's name stands in for the domain."""
@@ -49,32 +49,32 @@ class Roles:
 
     def needed(self, vectors: bool) -> list[str]:
         names = [self.id, self.domain, *self.carried.values(), *(self.vector if vectors else [])]
-        return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+        return list(dict.fromkeys(name for name in names if isinstance(name, str))) or self.vector[:1]
 
 
 class Layout:
     """A file's columns and partitions, by the names that settings give them."""
 
-    def __init__(self, table: Table, file: InputFile, where: str, columns: Columns) -> None:
+    def __init__(self, table: Table, file: InputFile, where: str, columns: Columns, nameless: bool = False) -> None:
+        """`nameless` rows need no id, and no domain unless that is a carried column."""
         self.table, self.file, self.where, self.columns = table, file, where, columns
+        self.nameless = nameless
+        self.advice = "Name one of these." if nameless else "Check keep, filters and columns.weight."
+        """For a carried column that is missing."""
         self.names: list[str] = table.schema.names
 
     def roles(self, carried: Sequence[str], usual: Roles | None) -> Roles:
         """`usual` are the roles in the file that was looked at first."""
         guesses: list[str] = []
-        id_column = self._match(self.columns.id, self.names)
-        if id_column is None:
+        id_column = self._match(self.columns.id, self.names) or Constant(None)
+        if isinstance(id_column, Constant) and not self.nameless:
             header = ", or add a header" if (self.file.table or self.file).format == "csv" else ""
             raise self.missing(self.columns.id, f"Set columns.id to one of these{header}.")
-        extra = {name: self._carried(name) for name in carried}
-        domain = self.find(self.columns.domain) or self._lone_partition(carried, guesses)
-        if usual and usual.domain_is_name != (domain is None):
-            has, others = ("has no", "have one") if domain is None else ("has a", "have none, and go by their names")
-            raise InputError(
-                f'{self.where} {has} column or partition "{self.columns.domain}", but other files {others}. '
-                "Give it to all files or to none."
-            )
+        as_domain = [name for name in carried if name.casefold() == self.columns.domain.casefold()]
+        extra = {name: self._carried(name) for name in carried if name not in as_domain}
+        domain = Constant(None) if self.nameless and not as_domain else self._domain(list(extra), usual, guesses)
         source = domain or self._name_as_domain(guesses)
+        extra |= dict.fromkeys(as_domain, source)
         name = self.columns.vector
         if not self._vector(name):
             usual_fits = usual and self._vector(usual.vector_name)
@@ -109,8 +109,19 @@ class Layout:
     def _carried(self, name: str) -> str | Constant:
         found = self.find(name)
         if found is None and (self.file.table or self.file).format != "jsonl":  # where a later line may have it
-            raise self.missing(name, "Check keep, filters and columns.weight.")
+            raise self.missing(name, self.advice)
         return found or name
+
+    def _domain(self, carried: Sequence[str], usual: Roles | None, guesses: list[str]) -> str | Constant | None:
+        """None if the file's name has to stand in."""
+        domain = self.find(self.columns.domain) or self._lone_partition(carried, guesses)
+        if usual and usual.domain_is_name != (domain is None):
+            has, others = ("has no", "have one") if domain is None else ("has a", "have none, and go by their names")
+            raise InputError(
+                f'{self.where} {has} column or partition "{self.columns.domain}", but other files {others}. '
+                "Give it to all files or to none."
+            )
+        return domain
 
     def _lone_partition(self, carried: Sequence[str], guesses: list[str]) -> Constant | None:
         """Partitions above the input's own folder are the same for every file, and do not count."""

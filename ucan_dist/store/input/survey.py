@@ -49,9 +49,11 @@ class Survey:
         return fingerprint([part.key for part in self.parts])
 
 
-def survey(uri: str, columns: Columns, carried: Sequence[str], output: Folder | None = None) -> Survey:
+def survey(
+    uri: str, columns: Columns, carried: Sequence[str], output: Folder | None = None, nameless: bool = False
+) -> Survey:
     folder, files, unknown = find_files(uri, output)
-    reader = Reader(folder, columns, pa.schema((name, pa.string()) for name in carried))
+    reader = Reader(folder, columns, pa.schema((name, pa.string()) for name in carried), nameless=nameless)
     files, strays = _without_strays(reader, pair_arrays(folder, files))
     reader = first_look(reader, files)
     assert reader.usual

@@ -10,7 +10,7 @@ from ucan_dist.errors import InputError, listing
 from ucan_dist.store.folder import check_reachable
 from ucan_dist.store.input.files import InputFile, find_files
 from ucan_dist.store.input.formats import open_plain
-from ucan_dist.store.input.json_lines import has_key
+from ucan_dist.store.input.json_lines import all_keys, has_key
 from ucan_dist.store.input.reader import column_of
 from ucan_dist.store.input.roles import Constant, Layout
 from ucan_dist.store.input.source import blaming, side_by_side
@@ -63,6 +63,22 @@ class PlainTable:
             return found
         with blaming(self.folder, layout.file):
             return name if has_key(self.folder, layout.file, name) else None
+
+    def first_of(self, layout: Layout, names: Sequence[str]) -> str | None:
+        """The first of these names that the file has."""
+        return next((name for name in names if layout.find(name)), None) or next(
+            (name for name in names[:1] if self.find(layout, name)), None
+        )
+
+    def names(self) -> list[str]:
+        """Of the columns and partitions that any file has, each in its first spelling."""
+        found: dict[str, str] = {}
+        for layout in side_by_side(self.folder, self.layout, self.files):
+            with blaming(self.folder, layout.file):
+                later = all_keys(self.folder, layout.file) if layout.file.format == "jsonl" else []
+            for name in (*layout.names, *later, *layout.file.partitions):
+                found.setdefault(name.strip().casefold(), name.strip())
+        return list(found.values())
 
     def read(
         self,

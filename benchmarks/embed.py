@@ -1,0 +1,149 @@
+"""`ucan embed` beside the plain way: pandas groups the events, and gensim trains skip-gram on the lists.
+
+    python benchmarks/embed.py real DATA [--name venues_yelp]
+    python benchmarks/embed.py made-up [--events 5e6] [--ours-only]
+
+DATA holds NAME.parquet and NAME_visits.parquet. Of the train split, one visit of each of 5,000 users is held out.
+"hit@15" is how often that venue is among the 15 of its city nearest to the mean of the user's others. "same label"
+is the share of a venue's 10 nearest in its city that have its category, averaged over categories, and "label AUC"
+is that of `ucan measure`. Vectors are centred in each city first. Both ways get 64 dimensions and every core.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from measuring import UCAN, markdown, timed
+
+CORES = len(os.sched_getaffinity(0))
+FILE_EVENTS = 1_000_000
+
+
+def plain(events, output, epochs):
+    from gensim.models import Word2Vec
+
+    frame = pd.read_parquet(events)
+    frame = frame.sort_values("time") if "time" in frame else frame
+    histories = frame.groupby("user")["item"].agg(list).tolist()
+    vectors = Word2Vec(histories, vector_size=64, sg=1, epochs=epochs, workers=CORES).wv
+    pd.DataFrame({"id": vectors.index_to_key, "vector": list(vectors.vectors)}).to_parquet(output)
+
+
+def unit_vectors(path, items):
+    """The items that have a vector, and their directions from the centre of their domain."""
+    found = pd.read_parquet(path, columns=["id", "vector"]).merge(items, on="id")
+    vectors = np.stack(found.pop("vector"))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors -= pd.DataFrame(vectors).groupby(found.domain).transform("mean").to_numpy()
+    return found, vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def same_label(found, vectors):
+    shares = []
+    for _, some in found.dropna(subset="category").groupby("domain"):
+        rows, labels = vectors[some.index], some.category.to_numpy()
+        nearest = np.argpartition(-(rows[:2_000] @ rows.T - 9 * np.eye(min(len(rows), 2_000), len(rows))), 10)[:, :10]
+        shares.append(pd.Series((labels[nearest] == labels[:2_000, None]).mean(1), labels[:2_000]))
+    by_label = pd.concat(shares).groupby(level=0).agg(["mean", "size"])
+    return by_label["mean"][by_label["size"] >= 20].mean()
+
+
+def label_auc(found, vectors):
+    import ucan_dist
+
+    return ucan_dist.measure(vectors, {"label": found.category}, nonlinear=False).features["label"].auc
+
+
+def hit_rate(found, vectors, seen, held):
+    """A venue with no vector is a miss."""
+    place, domains, hits = pd.Index(found.id), pd.factorize(found.domain)[0], 0
+    histories = seen[seen.user.isin(held.user)].groupby("user")["item"].agg(list)
+    for user, row in zip(held.user, place.get_indexer(held["item"]), strict=True):
+        known = [one for one in place.get_indexer(histories[user]) if one >= 0]
+        if row >= 0 and known:
+            scores = np.where(domains == domains[row], vectors @ vectors[known].mean(0), -np.inf)
+            scores[known] = -np.inf
+            hits += (scores > scores[row]).sum() < 15
+    return hits / len(held)
+
+
+def split_visits(data, name):
+    visits = pd.read_parquet(data / f"{name}_visits.parquet").query("split == 'train'").rename(columns={"id": "item"})
+    busy = visits[visits.groupby("user")["item"].transform("size") >= 5]
+    held = busy.sample(frac=1, random_state=0).drop_duplicates("user").sort_values("user").sample(5_000, random_state=0)
+    items = pd.read_parquet(data / f"{name}.parquet", columns=["id", "domain", "category"])
+    return visits.drop(held.index)[["user", "item"]], held, items
+
+
+def make_events(folder, count):
+    """In 5 cities, users of 20 events each favour 3 of 30 categories. Each user is spread over all the files."""
+    rng, venues, users = np.random.default_rng(0), max(count // 15_000, 20), count // 20
+    cities, tastes = rng.integers(5, size=users), rng.integers(30, size=(users, 3))
+    folder.mkdir()
+    for first in range(0, count, FILE_EVENTS):
+        size = min(FILE_EVENTS, count - first)
+        user = rng.integers(users, size=size)
+        favoured = tastes[user, rng.integers(3, size=size)]
+        category = np.where(rng.random(size) < 0.4, favoured, rng.integers(30, size=size))
+        item = (cities[user] * 30 + category) * venues + (venues * rng.random(size) ** 2).astype(int)
+        names = {"user": "u-" + pd.Series(user).astype(str), "item": "m-" + pd.Series(item).astype(str)}
+        times = rng.integers(1.7e9, 1.8e9, size).astype("datetime64[s]")
+        pd.DataFrame(names | {"time": times}).to_parquet(folder / f"part-{first}.parquet")
+    item = pd.Series(range(150 * venues))
+    return pd.DataFrame(
+        {"id": "m-" + item.astype(str), "domain": item // venues // 30, "category": item // venues % 30}
+    )
+
+
+def compare(folder, events, runs, items, visits=None):
+    """`runs` are the epochs of the plain way, or the arguments of ours."""
+    table = {}
+    for number, (name, own) in enumerate(runs.items()):
+        output = folder / f"{number}.parquet"
+        if isinstance(own, int):
+            took = timed(sys.executable, __file__, "plain", events, output, own)
+        else:
+            took = timed(*UCAN, "embed", events, "--output", output, "--set", f"threads={CORES}", *own)
+        found = unit_vectors(output, items)
+        table[name] = {"seconds": f"{took.seconds:.1f}", "GiB": f"{took.private_gib:.2f}"}
+        table[name] |= {"label AUC": f"{label_auc(*found):.3f}", "same label": f"{same_label(*found):.3f}"}
+        table[name] |= {"hit@15": f"{hit_rate(*found, *visits):.3f}"} if visits else {}
+    return markdown(table)
+
+
+def real(options, folder):
+    seen, held, items = split_visits(options.data, options.name)
+    seen.to_parquet(events := folder / "events.parquet")
+    runs = {"plain, 5 epochs": 5, "plain, 20 epochs": 20}
+    runs |= {method: ["--method", method] for method in ("histories", "user-item", "item-item")}
+    print(compare(folder, events, runs, items, (seen, held)))
+
+
+def made_up(options, folder):
+    items = make_events(events := folder / "events", int(options.events))
+    runs = {} if options.ours_only else {"plain, 5 epochs": 5}
+    runs |= {method: ["--method", method] for method in ("histories", "user-item", "item-item")}
+    print(compare(folder, events, runs, items))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    kinds = parser.add_subparsers(required=True)
+    (one := kinds.add_parser("real")).set_defaults(act=real)
+    one.add_argument("data", type=Path)
+    one.add_argument("--name", default="venues_yelp")
+    (one := kinds.add_parser("made-up")).set_defaults(act=made_up)
+    one.add_argument("--events", type=float, default=5e6)
+    one.add_argument("--ours-only", action="store_true")
+    (one := kinds.add_parser("plain")).set_defaults(
+        act=lambda given, _: plain(given.events, given.output, given.epochs)
+    )
+    for name, kind in (("events", Path), ("output", Path), ("epochs", int)):
+        one.add_argument(name, type=kind)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        options.act(options, Path(scratch))

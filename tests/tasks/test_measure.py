@@ -1,0 +1,213 @@
+"""How strongly features are embedded."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from sklearn.svm import LinearSVC
+
+import ucan_dist
+from ucan_dist import InputError, cli
+from ucan_dist.store.hashing import hash_vectors
+from ucan_dist.store.output import Output
+from ucan_dist.tasks.measure import strength
+from ucan_dist.tasks.measure.sample import CLASS_ROWS, Sample
+from ucan_dist.tasks.measure.splits import held_out
+from ucan_dist.tasks.measure.svm import Machines
+
+
+def linear(vectors, values, **settings):
+    return ucan_dist.measure(vectors, {"f": values}, nonlinear=False, **settings).features["f"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.fixture(scope="module")
+def frame():
+    """The domain is plain to see, the kind shows through noise, and the price follows one coordinate."""
+    rng, vectors = np.random.default_rng(0), normal(600, 6)
+    domain, kind = rng.integers(2, size=600), rng.choice(4, 600, p=[0.6, 0.25, 0.1, 0.05])
+    vectors[:, 0] += 8 * domain
+    vectors[:, 1:3] += normal(4, 2, seed=5)[kind]
+    price = np.exp(vectors[:, 3].astype(float) + 3).round(2)
+    columns = {"domain": np.array(["NA", "01"])[domain], "kind": kind, "price": price}
+    return pd.DataFrame({"id": range(600), "vector": list(vectors), **columns})
+
+
+@pytest.mark.parametrize(("rows", "dimension", "gap"), [(500, 8, 0.0), (500, 8, 2.0), (400, 5, 30.0), (60, 100, 1.0)])
+def test_the_stacked_svms_are_those_of_scikit_learn(rows, dimension, gap):
+    rng = np.random.default_rng(0)
+    codes, train = rng.choice(3, rows, p=[0.7, 0.25, 0.05]), np.arange(rows) % 5 > 0
+    vectors = (normal(rows, dimension) @ normal(dimension, dimension, seed=1)) / dimension
+    vectors += gap * normal(3, dimension, seed=2)[codes] / dimension
+    signs = np.where(codes == np.arange(3)[:, None], 1, -1)
+    ours = Machines(torch.tensor(vectors), 3.0).scores(torch.tensor(signs * train).float()).numpy()
+    theirs = LinearSVC(C=3.0, tol=1e-8, dual=False).fit(vectors[train], codes[train]).decision_function(vectors).T
+    assert np.abs(ours - theirs).max() < 0.02
+
+
+def test_the_figures_are_those_of_scikit_learn_on_the_same_splits(frame):
+    vectors, codes = np.stack(frame.vector), frame.kind.to_numpy()
+    ours = strength.strength("kind", vectors, codes, len(codes), strength.Measuring(nonlinear=False))
+    rows, aucs, right = strength.standardised(vectors) / 6**0.5, [], []
+    for out in held_out(codes, np.arange(len(codes)), 0):
+        assert np.abs(np.bincount(codes[out]) - np.bincount(codes) / 5).max() < 1
+        scores = LinearSVC(C=strength.C, tol=1e-8).fit(rows[~out], codes[~out]).decision_function(rows[out])
+        aucs.append(np.mean([roc_auc_score(codes[out] == one, scores[:, one]) for one in range(4)]))
+        right += list(scores.argmax(1) == codes[out])
+    expected = np.mean(aucs), np.std(aucs, ddof=1), np.mean(right)
+    assert (ours.auc, ours.auc_std, ours.accuracy) == pytest.approx(expected, abs=2e-3)
+
+
+def test_ratings_tell_plain_faint_bent_and_absent_features_apart():
+    vectors, noise = normal(1_000, 6), normal(2, 1_000, seed=1)
+    features = {
+        "major": vectors[:, 0] + 0.2 * noise[0] > 0,
+        "minor": vectors[:, 0] + 2 * noise[0] > 0,
+        "non-linear": vectors[:, 0] * vectors[:, 1] > 0,
+        "none": noise[1] > 1.3,
+    }
+    found = ucan_dist.measure(vectors, features).features
+    assert [one.rating for one in found.values()] == list(features)
+    assert found["non-linear"].nonlinear_auc > 0.95
+    assert found["none"].accuracy > 0.85 > 0.6 > found["none"].balanced_accuracy
+
+
+def test_the_command_prints_the_fixed_shape_and_a_table(frame, tmp_path, capsys):
+    frame[:200].rename(columns={"kind": "ki\x1bnd"}).to_parquet(path := tmp_path / "vectors.parquet")
+    assert cli.main(["measure", str(path), "--feature", "domain", "--feature", "ki\x1bnd", "price", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["rows"], found["dim"], list(found["features"])) == (200, 6, ["domain", "ki\x1bnd", "price"])
+    assert (found["features"]["domain"]["auc"], found["features"]["domain"]["classes"]) == (1, 2)
+    settings = ["--set", "thresholds.price=[30, 10]", "--set", "nonlinear=false"]
+    assert cli.main(["measure", str(path), "--feature", "ki\x1bnd", "price", *settings]) == 0
+    text = capsys.readouterr().out
+    assert "price: cut at 10, 30." in text
+    assert "\x1b" not in text
+
+
+def test_arrays_and_every_layout_of_files_agree(frame, tmp_path):
+    names, vectors = ["domain", "kind", "price"], np.stack(frame.vector)
+    frame = frame.assign(kind=frame.kind.where(frame.id > 2), price=frame.price.where(frame.id > 4))
+    expected = ucan_dist.measure(vectors, frame[names], nonlinear=False)
+    assert [(one.classes, one.nulls) for one in expected.features.values()] == [(2, 0), (4, 3), (2, 5)]
+
+    printed = frame.assign(vector=[str(one.round(6).tolist()) for one in vectors.astype(float)])
+    printed[::-1].rename(columns=str.upper).to_csv(tmp_path / "whole.csv", sep=";", decimal=",")
+    for name, some in frame.drop(columns=["id", "domain"]).groupby(frame.domain):
+        for path in (tmp_path / "hive" / f"city={name}" / "part-0.parquet", tmp_path / "named" / f"{name}.parquet"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            some.to_parquet(path, index=False)
+    (tmp_path / "npy").mkdir()
+    np.save(tmp_path / "npy" / "a.npy", vectors)
+    frame[names].to_csv(tmp_path / "npy" / "a.csv", index=False)
+    for layout in ("whole.csv", "hive", "named", "npy"):
+        found = ucan_dist.measure(tmp_path / layout, names, nonlinear=False).features
+        for name, one in expected.features.items():
+            assert found[name].auc == pytest.approx(one.auc, abs=1e-4)
+            assert (found[name].nulls, found[name].thresholds) == (one.nulls, one.thresholds)
+
+
+def test_a_file_needs_no_id_or_domain_and_bad_vectors_are_counted(frame, tmp_path):
+    broken = frame[["vector", "kind"]].assign(vector=[None, np.full(6, np.nan, np.float32), *frame.vector[2:]])
+    broken.to_parquet(path := tmp_path / "part-0.parquet")
+    found = ucan_dist.measure(path, "kind", nonlinear=False)
+    assert (found.rows, sum(found.rejected.values())) == (598, 2)
+    assert found.features["kind"] == linear(np.stack(frame.vector[2:]), frame.kind[2:])
+
+
+def test_the_output_of_a_run_stands_for_its_current_release(frame, tmp_path):
+    output = Output(str(tmp_path))
+    for name, rows in (("old", 100), ("new", 300)):
+        output.release(name).write("aligned/part-0.parquet", frame[:rows].to_parquet())
+        output.release(name).write("rejects/part-0.parquet", frame[["id"]].to_parquet())
+        output.release(name).write("manifest.json", b"{}")
+    output.move_pointer(None, "new")
+    inputs = (tmp_path, tmp_path / "releases/old", tmp_path / "releases/old/aligned")
+    assert [ucan_dist.measure(one, "domain", nonlinear=False).rows for one in inputs] == [300, 100, 100]
+
+
+def test_numbers_are_cut_unless_they_are_a_few_codes(frame):
+    vectors, whole = np.stack(frame.vector), np.arange(600) % 60
+    assert linear(vectors, frame.price).thresholds == [frame.price.quantile(interpolation="lower")]
+    assert linear(vectors, frame.price, thresholds={"f": 20}) == replace(
+        linear(vectors, frame.price > 20), thresholds=[20]
+    )
+    assert (linear(vectors, frame.kind).classes, linear(vectors, whole).classes) == (4, 2)
+    assert linear(vectors, whole, classes="f").classes == linear(vectors, whole.astype(str)).classes == 60
+    assert linear(vectors, frame.kind, thresholds={"f": "median"}).thresholds == [0]
+    assert linear(vectors, np.minimum(frame.price, 10)).auc > 0.95  # most are at the top
+    assert linear(vectors, pd.to_datetime(frame.price, unit="D")).auc == linear(vectors, frame.price).auc
+
+
+def test_rare_classes_are_counted_and_not_scored(frame):
+    kinds = frame.kind.astype(str).where(frame.id >= 40, "one of " + frame.id.astype(str))
+    found, fewer = (linear(np.stack(frame.vector), kinds, most_classes=most) for most in (500, 3))
+    assert (found.classes, found.unscored_classes, fewer.classes, fewer.unscored_classes) == (4, 40, 3, 41)
+    assert found.auc == pytest.approx(linear(np.stack(frame.vector), frame.kind).auc, abs=0.03)
+
+
+def test_copies_of_a_vector_do_not_leak_across_the_split():
+    """The labels are noise, so only a probe that has seen a row's copy can know its label."""
+    originals, labels = np.repeat(normal(100, 60), 8, 0), np.repeat(np.arange(100) % 2, 8)
+    exact, rounded, apart = (linear(originals + size * normal(800, 60, seed=1), labels) for size in (0, 1e-4, 0.1))
+    assert max(exact.auc, rounded.auc) < 0.65 < 0.95 < apart.auc
+
+
+def test_neither_scale_nor_one_huge_row_matters(frame):
+    vectors = np.stack(frame.vector)
+    expected, spoilt = linear(vectors, frame.kind).auc, vectors.copy()
+    spoilt[0] *= 1e6
+    for changed in (vectors * 1e-20, vectors * 1e30, vectors + 1_000, spoilt, np.c_[vectors, np.ones(600)]):
+        assert linear(changed, frame.kind).auc == pytest.approx(expected, abs=0.015)
+    lengths = np.abs(vectors[:, 4:]) * np.where(frame.kind == 0, 1, 20)[:, None]
+    assert linear(lengths, frame.kind == 0).auc > 0.95 > 0.6 > linear(lengths, frame.kind == 0, normalise=True).auc
+
+
+@pytest.mark.parametrize("most_classes", [2, 500])
+def test_a_sample_is_bounded_and_the_same_in_any_order(most_classes):
+    vectors, rng, samples = normal(20_000, 2), np.random.default_rng(0), []
+    values = pa.array(np.r_[[2] * 30, rng.integers(2, size=19_970)], mask=np.arange(20_000) >= 15_000)
+    for batches in ([np.arange(20_000)], np.split(rng.permutation(20_000), 40), np.split(np.arange(20_000)[::-1], 8)):
+        samples.append(sample := Sample(300, most_classes, 0))
+        for rows in batches:
+            sample.add(values.take(rows), vectors[rows], hash_vectors(vectors[rows]))
+            assert len(sample.vectors) <= 300 + 3 * CLASS_ROWS
+        assert np.array_equal(sample.vectors, samples[0].vectors)
+    truth = dict(zip(map(bytes, vectors), values.to_pylist(), strict=True))
+    assert [truth[bytes(one)] for one in sample.vectors] == sample.values.to_pylist()
+    assert (sample.values.to_pylist().count(2) == 30) == (most_classes == 500)
+
+
+def test_a_rare_flag_in_a_large_input_is_measured():
+    vectors = normal(100_000, 4)
+    found = linear(vectors, vectors[:, 0], thresholds={"f": 3.4}, sample_rows=500)
+    assert (found.rating, found.sampled < 560, found.accuracy > 0.99) == ("major", True, True)
+
+
+@pytest.mark.parametrize(
+    ("features", "settings", "message"),
+    [
+        ("town", {}, r'"town" is not in .*Found: id, vector, domain, kind, price, same, empty, name. Name one'),
+        ("same", {}, "it has one class"),
+        ("name", {}, "600 classes, and the second largest has 1"),
+        ("empty", {}, "no value in any of the 600 rows"),
+        ("vector", {}, "one value a row"),
+        ("name", {"thresholds": {"name": 3}}, "should hold plain numbers"),
+        ("price", {"thresholds": {"price": 1e9}}, "it has one class"),
+        ("price", {"thresholds": {"prize": 3}}, "not among the features"),
+        ([], {}, "no features"),
+        ({"kind": [1]}, {}, "Give a URI with the names"),
+    ],
+)
+def test_what_cannot_be_measured_is_explained(frame, tmp_path, features, settings, message):
+    frame.assign(same="x", empty=None, name="n" + frame.id.astype(str)).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=message):
+        ucan_dist.measure(tmp_path, features, **settings)

@@ -1,0 +1,23 @@
+"""`ucan measure`."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+
+from ucan_dist.cli.options import Verbs, verb
+
+
+def add(verbs: Verbs) -> None:
+    measure = verb(verbs, "measure", _measure, "say how strongly each named column is embedded", "--set", "--json")
+    measure.add_argument("input", metavar="INPUT", help="a file, folder or glob of vectors, or the output of a run")
+    measure.add_argument(
+        "--feature", required=True, nargs="+", action="extend", metavar="COLUMN", help="one or more; may be repeated"
+    )
+
+
+def _measure(options: Namespace) -> None:
+    from ucan_dist.tasks.measure import measure
+    from ucan_dist.tasks.measure.settings import Measuring
+
+    measured = measure(options.input, options.feature, **Measuring.read(None, options.set).model_dump())
+    print(json.dumps(asdict(measured), indent=2) if options.json else measured)

@@ -1,0 +1,71 @@
+"""Skip-gram with negative sampling, by gensim's threads reading one epoch's text at a time."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ucan_dist.tasks.embed.histories import Corpus
+from ucan_dist.tasks.embed.settings import Embedding
+
+SIGHTINGS = 200
+"""Default epochs show an item this many times on average."""
+FEWEST_EPOCHS, MOST_EPOCHS = 3, 50
+ONE_THREAD_WORDS = 5_000_000
+_DIGITS = np.frombuffer(bytes(range(ord("0"), ord("0") + 64)), np.uint8)
+
+
+def plan(corpus: Corpus, settings: Embedding) -> tuple[int, int]:
+    """The epochs and the threads."""
+    wanted = math.ceil(SIGHTINGS * np.count_nonzero(corpus.counts) / corpus.length)
+    epochs = settings.epochs or min(max(wanted, FEWEST_EPOCHS), MOST_EPOCHS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return epochs, settings.threads or (1 if epochs * corpus.length <= ONE_THREAD_WORDS else cores)
+
+
+def train(corpus: Corpus, settings: Embedding, path: Path, say: Callable[[str], None]) -> np.ndarray:
+    """Float32 vectors of the items that occur in the corpus, in their order. `path` is for the text."""
+    from gensim.models import Word2Vec
+
+    epochs, threads = plan(corpus, settings)
+    seen, words = np.flatnonzero(corpus.counts), words_for(len(corpus.counts))
+    model = Word2Vec(
+        vector_size=settings.dimension,
+        sg=1,
+        window=settings.window,
+        negative=settings.negatives,
+        sample=min(max(1e-3, 10 / len(seen)), 0.9),  # among few items, every one would pass for too common
+        min_count=0,
+        sorted_vocab=0,
+        alpha=settings.learning_rate,
+        workers=threads,
+        seed=settings.seed,
+    )
+    model.build_vocab_from_freq(
+        dict(zip(words[seen].tobytes().decode().split(), corpus.counts[seen].tolist(), strict=True))
+    )
+    rng, rates = np.random.default_rng(settings.seed), np.linspace(model.alpha, model.alpha / 250, epochs + 1)
+    for epoch in range(epochs):
+        with path.open("wb") as file:
+            for items, ends in corpus.epoch(rng):
+                text = words.take(items, 0)
+                text[ends, -1] = ord("\n")
+                file.write(text.data)
+        model.min_alpha_yet_reached = math.inf  # or gensim warns of a rate that it takes to have risen
+        start, end = rates[epoch : epoch + 2]
+        model.train(corpus_file=str(path), total_words=corpus.length, epochs=1, start_alpha=start, end_alpha=end)
+        say(f"Epoch {epoch + 1} of {epochs}")
+    return model.wv.vectors
+
+
+def words_for(count: int) -> np.ndarray:
+    """(count, width) bytes: a word for each code, and a space.
+
+    gensim gives each thread an equal share of bytes and stops it after an equal share of words, so with words of
+    unequal width some would never be read.
+    """
+    shifts = np.arange(0, count.bit_length(), 6, dtype=np.int32)
+    digits = _DIGITS[np.arange(count, dtype=np.int32)[:, None] >> shifts & 63]
+    return np.column_stack([digits, np.full(count, ord(" "), np.uint8)])

@@ -1,0 +1,88 @@
+"""The one pass over the rows, from files or from arrays, which leaves a sample for each feature."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ucan_dist.errors import InputError
+from ucan_dist.store.arrays import as_column, as_matrix, as_text
+from ucan_dist.store.folder import check_reachable
+from ucan_dist.store.hashing import hash_vectors
+from ucan_dist.store.input.labels import carried_type
+from ucan_dist.store.input.survey import Part, survey
+from ucan_dist.store.input.vectors import is_text
+from ucan_dist.store.manifest import ALIGNED, MANIFEST
+from ucan_dist.store.output import Output
+from ucan_dist.tasks.measure.classes import binned
+from ucan_dist.tasks.measure.sample import Sample
+from ucan_dist.tasks.measure.settings import Measuring
+
+READERS = 4
+ARRAY_ROWS = 1 << 16
+
+
+class Gathered:
+    def __init__(self, names: Iterable[str], settings: Measuring) -> None:
+        self.settings = settings
+        self.samples = {name: Sample(settings.sample_rows, settings.most_classes, settings.seed) for name in names}
+        self.rows = self.dimension = 0
+        self.rejected: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.printed = False
+        """Whether numbers came as text."""
+        self.whole: tuple[str, ...] = ()
+        """The features that are whole numbers as text."""
+        self._lock = threading.Lock()
+
+    def read(self, uri: str) -> None:
+        """The output of a run stands for the aligned vectors of its current release."""
+        check_reachable(uri)
+        output = Output(uri)
+        if name := output.current():
+            uri = output.release(name).uri(ALIGNED)
+            self.notes.append(f"These are the aligned vectors of the current release, in {uri}.")
+        elif output.folder.has(MANIFEST) and output.folder.has(ALIGNED):
+            uri = output.folder.uri(ALIGNED)
+        columns = self.settings.columns.model_copy(update={"weight": None})
+        found = survey(uri, columns, list(self.samples), nameless=True)
+        self.notes += found.notes
+        self.whole = found.reader.whole
+        files = [piece.file.table or piece.file for part in found.parts for piece in part.pieces]
+        self.printed = any(file.format != "parquet" for file in files)
+
+        def read_part(part: Part) -> None:
+            for rows in found.reader.read(part.pieces):
+                self._add(rows.vectors, {name: rows.column(name) for name in self.samples})
+                with self._lock:
+                    self.rejected.update(rows.rejects["reason"].to_pylist())
+
+        with ThreadPoolExecutor(min(READERS, pa.cpu_count())) as pool:
+            list(pool.map(read_part, found.parts))
+
+    def take(self, vectors: Any, features: Mapping[str, Any]) -> None:
+        matrix, columns = as_matrix(vectors, allow_zero=not self.settings.normalise), {}
+        for name, values in features.items():
+            column = as_column(values, len(matrix), f'values of "{name}"')
+            column = column.cast(carried_type(name, [column]), safe=False)
+            columns[name] = as_text(column, name) if is_text(column.type) else column
+        if not len(matrix):
+            raise InputError("There are no vectors to measure.")
+        for first in range(0, len(matrix), ARRAY_ROWS):
+            some = slice(first, first + ARRAY_ROWS)
+            self._add(matrix[some], {name: column[some] for name, column in columns.items()})
+
+    def _add(self, vectors: np.ndarray, columns: dict[str, pa.Array]) -> None:
+        """Given thresholds are applied before sampling, so that a rare bin gets its rows as a rare class does."""
+        hashes = hash_vectors(vectors)
+        for name, thresholds in self.settings.thresholds.items():
+            if thresholds != "median":
+                columns[name] = binned(columns[name], name, thresholds)
+        with self._lock:
+            self.rows, self.dimension = self.rows + len(vectors), vectors.shape[1]
+            for name, sample in self.samples.items():
+                sample.add(columns[name], vectors, hashes)
