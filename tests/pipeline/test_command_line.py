@@ -133,3 +133,9 @@ def test_the_demo_shows_a_search_that_aligning_puts_right(cluster, tmp_path, uca
     assert [row[3] for row in rows] == 5 * [wanted]
     assert wanted not in [row[1] for row in rows]
     assert ucan("demo", tmp_path, "--set", "align.steps=0").err.startswith("Nothing has changed")
+
+
+@pytest.mark.parametrize("uri", ["s3://key:hunter/2@bucket/in", "https://127.0.0.1/in.parquet?X-Amz-Signature=hunter"])
+def test_a_secret_in_a_uri_is_refused_and_not_repeated(ucan, tmp_path, uri):
+    done = ucan("run", "--input", uri, "--output", tmp_path)
+    assert (done.code, "password or a signature" in done.err, "hunter" in done.err) == (2, True, False)

@@ -22,6 +22,7 @@ THREADS = 16
 STAGED = re.compile(r"\.[0-9a-f]{32}\.partial")
 """The name of a local file while it is being written."""
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_SECRET = re.compile(r"://[^/@:]*:(?!\d+/)[^@]*@|[?&][\w-]*(sig|signature|token|key)=", re.IGNORECASE)
 
 traffic: Counter[str] = Counter()
 """Bytes that this process has "read" and "written"."""
@@ -57,6 +58,11 @@ class Folder:
     @classmethod
     def at(cls, uri: str) -> "Folder":
         protocol = fsspec.core.split_protocol(uri)[0] or "file"
+        if protocol != "file" and _SECRET.search(uri):
+            raise InputError(
+                "A URI holds a password or a signature, which would then stand in logs and in the release. Give "
+                "credentials through the environment, or through fsspec's configuration."
+            )
         try:
             fs = fsspec.filesystem(protocol, **_storage_options(protocol, uri))
         except ImportError as error:
