@@ -10,14 +10,38 @@ from ucan_dist.errors import InputError, NotPublished, UcanError
 if TYPE_CHECKING:
     from ucan_dist.align.maps import Alignment
     from ucan_dist.release import Hit, Release
+    from ucan_dist.tasks.audit import audit
+    from ucan_dist.tasks.embed import embed
+    from ucan_dist.tasks.measure import measure
 
-__all__ = ["Alignment", "Config", "Hit", "InputError", "NotPublished", "Release", "UcanError", "fit", "load", "run"]
+__all__ = [
+    "Alignment",
+    "Config",
+    "Hit",
+    "InputError",
+    "NotPublished",
+    "Release",
+    "UcanError",
+    "audit",
+    "embed",
+    "fit",
+    "load",
+    "measure",
+    "run",
+]
 
-_LAZY = {"Alignment": "align.maps", "Hit": "release", "Release": "release"}
+_LAZY = {
+    "Alignment": "align.maps",
+    "Hit": "release",
+    "Release": "release",
+    "audit": "tasks.audit",
+    "embed": "tasks.embed",
+    "measure": "tasks.measure",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """These bring in torch or FAISS, so they are imported when first asked for."""
+    """These bring in torch, FAISS or gensim, so they are imported when first asked for."""
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

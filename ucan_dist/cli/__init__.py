@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from ucan_dist.cli import query, releases, run
+from ucan_dist.cli import audit, embed, measure, query, releases, run, serve
 from ucan_dist.errors import debugging, explained
 from ucan_dist.report.text import printable
 
@@ -42,6 +42,6 @@ def parser() -> argparse.ArgumentParser:
     )
     whole.add_argument("--version", action="version", version=f"ucan-dist {metadata.version('ucan-dist')}")
     verbs = whole.add_subparsers(required=True, metavar="VERB")
-    for module in (run, query, releases):
+    for module in (run, query, releases, measure, audit, embed, serve):
         module.add(verbs)
     return whole
