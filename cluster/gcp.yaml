@@ -20,7 +20,8 @@ docker:
 
 initialization_commands:
   - command -v docker || (sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=300 install --yes docker.io)
-  - sudo usermod --append --groups docker $USER
+  # The pause lets the launcher's shared SSH connection, which lacks the new group, time out.
+  - sudo usermod --append --groups docker $USER && sleep 15
   - gcloud auth configure-docker --quiet us-central1-docker.pkg.dev
 
 head_node_type: head

@@ -11,8 +11,10 @@ spec:
       - name: ucan
         route_prefix: /
         import_path: ucan_dist.serve.app:build
-        args:
+        args:  # see docs/serving.md
           output: s3://acme/aligned/
+          replicas: 2
+          cpus: 3  # so one on each worker, beside Serve's proxy
 
   rayClusterConfig:
     rayVersion: "2.61.0"

@@ -16,6 +16,7 @@ from ucan_dist.align.settings import trial_settings
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 JOBS = {path.stem: path for path in sorted((ROOT / "jobs").glob("*.yaml"))}
 CLOUDS, IMAGES = ("aws", "gcp"), ("cpu", "gpu")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray gives them as it is imported
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -14,6 +14,7 @@ from ucan_dist.cli import parser
 pytestmark = [
     pytest.mark.skipif(not shutil.which("kustomize"), reason="kustomize is not on PATH: see docs/kubernetes.md"),
     pytest.mark.parametrize("overlay", OVERLAYS),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # Ray gives them as it is imported
 ]
 
 LONGEST_NAME = {"RayJob": 47, "RayService": 47, "CronJob": 52}
@@ -52,6 +53,27 @@ def test_the_commands_parse_their_settings_load_and_all_name_one_output(overlay,
     assert first.align.reuse is None
     assert first.output == later.output == later.align.reuse == prune.output == application.args["output"]
     assert set(only(overlay, "ConfigMap")["data"]) == {path.name for path in (ROOT / "jobs").glob("*.yaml")}
+
+
+def test_the_serve_application_builds_and_gives_every_worker_a_replica(overlay):
+    """A worker with no replica has no proxy either, and would never be ready."""
+    from ray._common.utils import import_attr
+    from ray.serve._private.api import call_user_app_builder_with_args_if_necessary as call
+    from ray.serve._private.build_app import build_app
+
+    config, (group,) = serve_config(overlay), ray_clusters(overlay)["service"]["workerGroupSpecs"]
+    (application,), worker = config.applications, container(group["template"])
+    assert (
+        config.http_options.port == worker["ports"][0]["containerPort"] == worker["readinessProbe"]["httpGet"]["port"]
+    )
+    builder = import_attr(application.import_path)
+    built = build_app(call(builder, application.args), name=application.name)
+    needs = [one.ray_actor_options["num_cpus"] for one in built.deployments for _ in range(one.num_replicas)]
+    cpus = int(worker["resources"]["limits"]["cpu"])
+    assert len(needs) == group["replicas"]
+    assert all(cpus / 2 < need <= cpus for need in needs)
+    with pytest.raises(ValueError, match="replica_count"):
+        call(builder, application.args | {"replica_count": 2})
 
 
 def test_what_only_the_operator_would_refuse(overlay):
