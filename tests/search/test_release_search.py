@@ -81,6 +81,15 @@ def test_a_batch_equals_single_searches_from_any_thread(release):
     assert len(release.search_many([], "big")) == 0
 
 
+def test_each_query_of_a_batch_may_have_its_own_domain_and_no_query_changes_anothers_hits(release):
+    histories = [[f"big-{number}"] for number in range(1, 200)] + [[f"big-{number}" for number in range(1, 3000)]]
+    within = ["chicago", *["big"] * 199]
+    batch = release.recommend_many(histories, within, 12).to_pandas().groupby("query").id.agg(list).tolist()
+    assert batch == [[hit.id for hit in release.recommend(*one, 12)] for one in zip(histories, within, strict=True)]
+    with pytest.raises(InputError, match="200 queries and 199 domains"):
+        release.recommend_many(histories, within[1:])
+
+
 def test_a_raw_vector_at_any_length_finds_its_own_row_and_an_id_never_does(release):
     vector = vector_matrix(CITIES["vector"])[6000]
     by_id = release.search("chicago-0", "chicago", 4)

@@ -19,7 +19,6 @@ from ucan_dist.serve.routes import application
 from ucan_dist.serve.settings import Settings
 from ucan_dist.serve.spread import Spread, every_reply
 
-DRAIN_SECONDS = 10
 KEEP_ALIVE_SECONDS = 90
 
 
@@ -27,8 +26,6 @@ class Front:
     """`guarded` says that there was a token where the application was built, so a front must not go without."""
 
     async def __init__(self, settings: Settings, holders: Sequence[DeploymentHandle], guarded: bool) -> None:  # type: ignore[misc]
-        self._server: uvicorn.Server | None = None
-        self._tasks: list[asyncio.Task[None]] = []
         sockets.keep_replica_on_node_address()
         host, port = sockets.http_address()
         access.check_address(host)
@@ -41,9 +38,9 @@ class Front:
         while settings.wait and follower.release is None:
             await asyncio.sleep(settings.poll_seconds)
             await follower.look()
-        self._tasks.append(asyncio.create_task(follower.follow(settings.poll_seconds)))
+        self._following = asyncio.create_task(follower.follow(settings.poll_seconds))
         if self._spread:
-            self._tasks.append(asyncio.create_task(self._spread.watch(lambda: self._state().release)))
+            self._watching = asyncio.create_task(self._spread.watch(lambda: self._state().release))
 
         self._app = application(follower.current, self._state, self._scrape, self._metrics, settings.max_waiting)
         if settings.listen:
@@ -55,7 +52,6 @@ class Front:
                 access_log=False,
                 proxy_headers=False,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
             )
             self._server = uvicorn.Server(config)
             listener = access.listening_socket(host, port, shared=settings.replicas > 1)
@@ -64,13 +60,10 @@ class Front:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica. Requests that have been taken on are answered."""
-        if hasattr(self, "_serving") and self._server:
-            self._server.should_exit = True
-            await self._serving
-        for task in self._tasks:
-            task.cancel()
+    async def drain(self) -> None:
+        """Stops listening, and answers the requests that it has taken on."""
+        self._server.should_exit = True
+        await self._serving
 
     async def news(self) -> tuple[str | None, list[str]]:
         """The release in use, and what is wrong."""

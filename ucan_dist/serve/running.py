@@ -1,5 +1,6 @@
 """Running the service from a command, until a signal ends it."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -19,9 +20,11 @@ from ucan_dist.store.folder import check_reachable
 from ucan_dist.store.output import Output
 
 APPLICATION = "ucan"
+MOST_SILENCES = 600
+"""Of a second or more each. A front that is started again may have a whole release to download."""
 _OWN_MACHINE = {
     "RAY_worker_niceness": "0",  # at Ray's 15, any busy process starves the service
-    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # these two listen on all interfaces
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",  # either would start a proxy on the fronts' port
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
 }
 
@@ -74,36 +77,47 @@ def _serve(settings: Settings, host: str, port: int, say: Callable[[str], None])
     serve.start("Disabled" if settings.listen else "EveryNode", {"host": host, "port": port})
     host, port = http_address()  # those of a Serve that was running already, if one was
     access.check_address(host)
-    if not settings.listen and APPLICATION in serve.status().applications:
+    if APPLICATION in serve.status().applications:
         raise InputError(f'The cluster already serves an application "{APPLICATION}". Stop that one first.')
-    try:
+    with contextlib.ExitStack() as exits:
+        if not settings.listen:
+            exits.callback(_leave_cluster, serve)
         try:
             fronts = serve.run(build(settings), name=APPLICATION, route_prefix=None if settings.listen else "/")
         except RuntimeError as error:
             ours = re.findall(r"ucan_dist\.errors\.\w+: (.*)", str(error))
             raise UcanError(ours[-1] if ours else f"The service did not start: {first_line(error)}") from None
+        if settings.listen:  # an embedded Ray goes as a whole, and may have had the signal too, so Serve is not asked
+            exits.callback(_replies, fronts, "drain")
         _tell_news(fronts, f"http://{build_address(host, port)}", say)
-    finally:
-        serve.delete(APPLICATION)
-        if not settings.listen and not serve.status().applications:
-            serve.shutdown()
+
+
+def _leave_cluster(serve: Any) -> None:
+    serve.delete(APPLICATION)
+    if not serve.status().applications:
+        serve.shutdown()
 
 
 def _tell_news(fronts: Any, url: str, say: Callable[[str], None]) -> None:
-    from ray.serve.exceptions import DeploymentUnavailableError
-
     release, faults = fronts.news.remote().result()
     if release is None:
         raise UcanError(" ".join(faults))
     told: list[str] = []
-    while True:
-        with contextlib.suppress(TimeoutError, DeploymentUnavailableError):
-            replies = fronts.broadcast("news").results(timeout_s=10, return_exceptions=True)
-            news = [reply for reply in replies if not isinstance(reply, BaseException)]
-            lines = [f"Serving release {release} at {url}" for release, _ in news if release]
-            lines += [fault for _, faults in news for fault in faults]
-            for line in dict.fromkeys(lines):
-                if line not in told:
-                    say(line)
-            told = lines
+    silences = 0
+    while silences < MOST_SILENCES:
+        news = _replies(fronts, "news")
+        silences = 0 if news else silences + 1
+        lines = [f"Serving release {release} at {url}" for release, _ in news if release]
+        lines += [fault for _, faults in news for fault in faults]
+        for line in dict.fromkeys(lines):
+            if line not in told:
+                say(line)
+        told = lines
         time.sleep(1)
+    raise UcanError("The service has stopped, and Ray has not started it again. UCAN_DEBUG=1 shows Ray's messages.")
+
+
+def _replies(fronts: Any, method: str) -> list[Any]:
+    from ucan_dist.serve.spread import every_reply
+
+    return asyncio.run(every_reply(fronts, method))

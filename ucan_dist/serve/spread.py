@@ -20,7 +20,8 @@ from ucan_dist.store.manifest import Manifest
 
 PATIENCE_SECONDS = 25
 """For a holder to answer, or to come back."""
-CLAIM_EVERY_SECONDS, CLAIM_PATIENCE_SECONDS = 1, 3
+CLAIM_EVERY_SECONDS = 1
+REPLY_SECONDS = 5
 
 
 class Route:
@@ -102,7 +103,7 @@ async def every_reply(deployment: DeploymentHandle, method: str, *arguments: Any
     """From those of its replicas that answer promptly."""
     try:
         asking = deployment.broadcast(method, *arguments)
-        replies = await asking.results_async(timeout_s=CLAIM_PATIENCE_SECONDS, return_exceptions=True)
+        replies = await asking.results_async(timeout_s=REPLY_SECONDS, return_exceptions=True)
     except (TimeoutError, DeploymentUnavailableError):
         return []
     return [reply for reply in replies if not isinstance(reply, BaseException)]

@@ -1,0 +1,67 @@
+"""Two releases, and two services that follow copies of them: one as on a laptop, and one as on a cluster."""
+
+import contextlib
+import os
+import runpy
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+
+pytest.register_assert_rewrite("served")
+
+from served import TOKEN, Service  # noqa: E402
+
+from ucan_dist.store.output import Output  # noqa: E402
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="package")
+def nodes(tmp_path_factory):
+    """In a process of its own, since this one may be connected to another Ray."""
+    folder = tmp_path_factory.mktemp("nodes")
+    with contextlib.closing(runpy.run_path(str(HERE.parent / "pipeline/loopback_s3.py"))["Store"]()) as store:
+        variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
+        variables |= {"AWS_ENDPOINT_URL": store.url, "UCAN_TOKEN": TOKEN, "RAY_TMPDIR": f"{os.environ['RAY_TMPDIR']}/s"}
+        command, pipe = [sys.executable, HERE / "serving_cluster.py", folder], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | variables) as process:
+            address = process.stdout.readline().strip()
+            assert address
+            old, new = Output(str(folder / "out")).finished()
+            yield SimpleNamespace(
+                process=process, address=address, variables=variables, store=store, folder=folder, old=old, new=new
+            )
+
+
+@pytest.fixture(scope="module")
+def laptop(nodes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("laptop")
+    output = shutil.copytree(nodes.folder / "out", folder / "out")
+    with contextlib.closing(
+        Service(output, folder / "log", UCAN_TOKEN="", UCAN_CACHE=str(folder / "cache"))
+    ) as service:
+        service.wait_for_start()
+        yield service
+
+
+@pytest.fixture(scope="module")
+def spread(nodes):
+    """From S3, with a token, behind Serve's proxies, and with two holders that do not fit on one node."""
+    s3, options = fsspec.get_filesystem_class("s3"), ("--address", nodes.address, "--holders=2", "--holder-gb=1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", nodes.store.url)
+        s3.clear_instance_cache()  # a client keeps the endpoint that it began with
+        s3().mkdir("served")
+        s3().put(str(nodes.folder / "out"), "served/out", recursive=True)
+        with contextlib.closing(
+            Service("s3://served/out", nodes.folder / "log", *options, **nodes.variables)
+        ) as service:
+            service.wait_for_start()
+            yield service
+        s3.clear_instance_cache()

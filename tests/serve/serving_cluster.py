@@ -1,0 +1,49 @@
+"""Run as a script: a Ray of two nodes with a cache each, which builds two releases and lasts until its input ends."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import ucan_dist
+from ucan_dist.demo import made_up_cities
+
+SIZES = {"big": 6000, "chicago": 900, "tiny": 3}
+NODE_GB = 1.5
+
+
+def cities(seed):
+    table = made_up_cities(SIZES, 24, seed)
+    visits = np.random.default_rng(seed).integers(1, 50, len(table))
+    return table.append_column("zip", pa.array(np.arange(len(table)) % 50)).append_column("visits", pa.array(visits))
+
+
+def main(folder):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    nodes = Cluster()
+    try:
+        for number in range(2):
+            os.environ["UCAN_CACHE"] = str(folder / f"cache-{number}")
+            head = {"include_dashboard": False, "_system_config": {"enable_metrics_collection": False}}
+            nodes.add_node(num_cpus=2, memory=int(NODE_GB * 1e9), **({} if number else head))
+        ray.init(nodes.address, log_to_driver=False)
+        for seed in range(2):
+            pq.write_table(cities(seed), folder / f"{seed}.parquet")
+            settings = ["align.steps=0", "align.start=centre", "filters=zip", "columns.weight=visits"]
+            settings += ["index.shard_rows=2500", "index.exact_rows=1000"]
+            places = {"input": folder / f"{seed}.parquet", "output": folder / "out"}
+            ucan_dist.run(ucan_dist.Config.read(None, settings, **places))
+        ray.shutdown()
+        print(nodes.address, flush=True)
+        sys.stdin.read()
+    finally:
+        nodes.shutdown()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,100 @@
+"""The service on two nodes, with its shards spread over them. The last test ends it."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from asked import assert_answers_as_python
+from served import TOKEN, assert_on_loopback, is_alive, mapped, shard_files, titled, wait_until
+
+import ucan_dist
+from ucan_dist.serve.bodies import MAX_BODY_BYTES
+
+GOOD = {"id": "big-1", "within": "chicago"}
+DOWN = ("503 Slow Down", b"<Error><Code>ServiceUnavailable</Code><Message>Try later</Message></Error>")
+
+
+def local(nodes, name):
+    return ucan_dist.load(nodes.folder / "out", name)
+
+
+def test_no_node_has_the_whole_release_in_memory_or_in_its_cache(spread, nodes):
+    spread.json("/search", GOOD)
+    whole, (front,) = shard_files(local(nodes, nodes.new)), titled(nodes.process, "ucan:Front")
+    in_memory = [mapped(holder) & whole for holder in titled(nodes.process, "ucan:Holder")]
+    in_caches = [set(os.listdir(nodes.folder / f"cache-{number}")) & whole for number in range(2)]
+    for first, second in (in_memory, in_caches):
+        assert first | second == whole
+        assert not first & second
+        assert min(len(first), len(second)) >= len(whole) / 3
+    assert not mapped(front) & whole
+
+
+def test_answers_equal_pythons(spread, nodes):
+    assert_answers_as_python(spread, local(nodes, nodes.new))
+    response = spread.send("/search", GOOD | {"where": {"zip": "abc"}})  # which only a holder can find wrong
+    assert (response.status, "int64" in response.text) == (400, True)
+    assert spread.send("/search", iter([b" " * MAX_BODY_BYTES, b" "])).status == 413
+
+
+@pytest.mark.parametrize(
+    "given", ["", "Bearer", f"Bearer {TOKEN}x", f"Bearer {TOKEN[:-1]}", f"Basic {TOKEN}", "Bearer é"]
+)
+def test_only_the_probes_and_the_openapi_page_go_without_the_token(spread, given):
+    for path, body in [("/search", GOOD), ("/transform", {}), ("/domains", None), ("/metrics", None), ("/other", None)]:
+        response = spread.send(path, body, Authorization=given)
+        assert (response.status, response.getheader("WWW-Authenticate")) == (401, "Bearer")
+    for path in ("/health", "/ready", "/docs", "/openapi.json"):
+        response = spread.send(path, Authorization=given, Host="ucan.example.test")
+        assert response.status == 200
+        assert not any(word in response.text for word in ("tiny", "served/out"))
+
+
+def test_a_switch_is_whole_on_all_holders_and_they_drop_the_old_release(spread, nodes):
+    holders, dropped = titled(nodes.process, "ucan:Holder"), shard_files(local(nodes, nodes.new))
+    with spread.under_load(nodes.folder / "out") as seen:
+        spread.switch(nodes.old)
+    assert seen == {nodes.old, nodes.new}
+    wait_until(lambda: not any(mapped(holder) & dropped for holder in holders))
+
+
+def test_damage_that_one_holder_finds_is_refused_and_a_holder_that_dies_comes_back(spread, nodes):
+    spread.switch(nodes.old)
+    folder, manifest = spread.output.open(nodes.new)
+    name = manifest.shards["tiny"][0].index_file
+    folder.write(name, folder.read(name)[::-1])
+    for path in nodes.folder.glob(f"cache-*/{manifest.files[name].checksum}.ucan"):
+        path.unlink()
+    with spread.under_load(nodes.folder / "out") as seen:
+        spread.output.use(nodes.new)
+        wait_until(lambda: spread.json("/health")["refused"] == nodes.new)
+        (holder,) = titled(nodes.process, "ucan:Holder1")
+        holder.kill()
+        wait_until(lambda: spread.send("/ready").status == 503)
+        wait_until(lambda: spread.send("/ready").status == 200)
+    assert seen == {nodes.old}
+    assert f"{name} does not match its checksum" in spread.log.read_text()
+    spread.output.use(nodes.old)
+
+
+def test_it_serves_on_while_the_store_is_down(spread, nodes):
+    with spread.under_load(nodes.folder / "out"):
+        nodes.store.before = lambda *_: DOWN
+        try:
+            wait_until(lambda: not spread.json("/ready")["store_reachable"])
+            assert spread.metric("ucan_store_reachable") == 0
+        finally:
+            nodes.store.before = None
+    wait_until(lambda: spread.json("/ready")["store_reachable"])
+
+
+def test_ctrl_c_leaves_the_cluster_as_it_was_and_the_token_is_in_no_log(spread, nodes):
+    assert_on_loopback(nodes.process)
+    actors = titled(nodes.process, "ray::Serve") + titled(nodes.process, "ray::Proxy")
+    os.killpg(spread.process.pid, signal.SIGINT)
+    assert spread.process.wait(120) == 0
+    wait_until(lambda: not any(map(is_alive, actors)))
+    logs = [spread.log, *(one for one in Path(nodes.variables["RAY_TMPDIR"]).rglob("*") if one.is_file())]
+    assert any(b"s3://served/out" in log.read_bytes() for log in logs[1:])
+    assert [log for log in logs if TOKEN.encode() in log.read_bytes()] == []
