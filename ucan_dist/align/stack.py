@@ -18,7 +18,7 @@ from ucan_dist.align.game import Game, Player, State, trained_map
 from ucan_dist.align.linear import moments
 from ucan_dist.align.maps import DomainMap
 from ucan_dist.align.overlap import Overlap, overlap_by_labels
-from ucan_dist.align.sample import UNKNOWN, Sample
+from ucan_dist.align.sample import Sample
 from ucan_dist.align.selection import choose
 from ucan_dist.align.settings import START_ALONE, TRAINED_BY_PAIR, Setting
 from ucan_dist.align.start_choice import ANCHORED, Start, choose_starts
@@ -110,7 +110,7 @@ class Stack:
         after = assess(sources, target, overlaps, maps, before)
         fitted = {}
         for source, raw, aligned in zip(sources, before, after, strict=True):
-            name, has_labels = source.domain, bool((source.labels != UNKNOWN).any())
+            name, has_labels = source.domain, bool(source.labels.shape[1])
             judged, reason = verdict(
                 raw, aligned, has_labels, opening.starts[name].name in ANCHORED, min(source.test_rows, target.test_rows)
             )
@@ -151,7 +151,7 @@ class Stack:
             reached: dict[str, Trial] = {}
             for names, game in games:
                 for share in SNAPSHOTS[len(snapshots[names[0]]) :] if self.shown else ():
-                    if (step := round(share * game.setting.steps)) <= stop:
+                    if (step := int(share * game.setting.steps)) <= stop:
                         game.play(step)
                         for name, rows in zip(names, game.snapshot(self.shown), strict=True):
                             snapshots[name] += (rows,)

@@ -76,7 +76,7 @@ def alphas(facts: Facts) -> Section:
         return Section("alpha", title, [note(words, code("align.alpha: [6, 20, 60]"), " is searched.")])
     words = (
         "Each alpha that was tried, on validation rows, part of the way through training. Up and to the left is "
-        "better. The preferred setting stays unless another beats it by more than sampling error."
+        "better. The setting nearest the default stays unless another beats it by more than sampling error."
     )
     return _drawn(facts, "alpha", title, words)
 

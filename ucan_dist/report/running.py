@@ -1,5 +1,6 @@
 """The sections on the run itself: index recall, rejected rows and time."""
 
+import re
 from collections import defaultdict
 
 from ucan_dist.report.facts import Facts
@@ -14,10 +15,7 @@ def recall(facts: Facts) -> Section:
     kinds: dict[str, list[tuple[str, Shard]]] = defaultdict(list)
     for domain, shards in facts.shards.items():
         for shard in shards:
-            # The number of lists differs from shard to shard.
-            kinds[f"IVF,{shard.factory.partition(',')[2]}" if shard.factory[:3] == "IVF" else shard.factory].append(
-                (domain, shard)
-            )
+            kinds[re.sub(r"IVF\d+", "IVF", shard.factory)].append((domain, shard))  # each has its own number of lists
     rows = []
     for kind, some in kinds.items():
         domain, worst = min(some, key=lambda entry: entry[1].recall)

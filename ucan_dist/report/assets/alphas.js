@@ -91,16 +91,17 @@ function chart(trials, meaning) {
     const words = `${alphaName(one.alpha)} ${one.others}: AUC ${fixed(one.auc)}, ${meaning} ${fixed(one[meaning])}`;
     return shape("circle", { cx, cy, r: chosen ? 5 : 3.5, class: chosen && "chosen" }, shape("title", {}, words));
   });
-  const names = spotNames(spots).map(({ x, y, words, spot }) => [
+  const names = spotNames(spots);
+  const leaders = names.map(({ x, y, spot }) =>
     shape("line", { x1: spot.cx, y1: spot.cy, x2: x, y2: y < spot.cy ? y + 2 : y - 10, class: "leader" }),
-    text(x, y, "middle", words, { class: spot.chosen ? "chosen name" : "name" }),
-  ]);
+  );
   return shape(
     "svg",
     { class: "chart", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Hiding against ${meaning}` },
     grid,
     text(-(top + bottom) / 2, 10, "middle", MEANINGS[meaning], { transform: "rotate(-90)" }),
-    names,
+    leaders,
+    names.map(({ x, y, words, spot }) => text(x, y, "middle", words, { class: spot.chosen ? "chosen name" : "name" })),
     dots,
   );
 }

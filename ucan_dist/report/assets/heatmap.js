@@ -13,10 +13,12 @@ function drawMeans() {
   if (chosen) requestAnimationFrame(() => (body.scrollTop = chosen.offsetTop - body.clientHeight / 2));
   const titles = ["", "Raw", "Aligned"].map((name) => element("figcaption", {}, element("b", {}, name)));
   const scale = [`−${fixed(most / 100)}`, element("span", { class: "ramp" }), `+${fixed(most / 100)}`];
+  const scrolls = rows.length > 22 ? ` Scroll for all ${whole(rows.length)} domains, the worst first.` : "";
+  const words = `1 is the size of a typical coordinate.${scrolls}`;
   return [
     element("div", { class: "heat" }, titles),
     body,
-    element("div", { class: "controls was" }, scale, element("span", {}, "1 is the size of a typical coordinate")),
+    element("div", { class: "controls was" }, scale, element("span", {}, words)),
   ];
 }
 

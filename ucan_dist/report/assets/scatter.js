@@ -14,6 +14,8 @@ const points = domains
 
 const labelOf = (point) => point.domain.labels[state.column]?.[point.row] ?? null;
 const isShown = (point) => !state.domain || point.domain === state.domain || point.domain === target;
+const marks = (seriesOf) =>
+  points.map((point, at) => ({ point, at, series: isShown(point) ? seriesOf(point) : undefined }));
 
 /** A colouring gives the series of each point, or undefined for grey. Past COLOURS, series are triangles. */
 function byDomain() {
@@ -27,7 +29,7 @@ function byDomain() {
   );
   return {
     name: "domain",
-    seriesOf: (point) => (isShown(point) ? series.get(point.domain) : undefined),
+    marks: marks((point) => series.get(point.domain)),
     legend: legend(entries, drawn.length > series.size && `${whole(drawn.length - series.size)} others`),
   };
 }
@@ -46,8 +48,7 @@ function byLabel() {
   const rest = [counts.size > series.size && `${whole(counts.size - series.size)} others`, unlabelled && "no label"];
   return {
     name: data.columns[state.column],
-    seriesOf: (point) =>
-      isShown(point) && (state.label ?? labelOf(point)) === labelOf(point) ? series.get(labelOf(point)) : undefined,
+    marks: marks((point) => ([null, labelOf(point)].includes(state.label) ? series.get(labelOf(point)) : undefined)),
     legend: legend(entries, rest.filter(Boolean).join(", or ")),
   };
 }
@@ -78,43 +79,37 @@ function mark(pen, series, x, y, radius) {
   pen.fill();
 }
 
-/** From a point to its place in the frame's picture, as shares of the width and height. Both have one scale. */
-function placing(frame) {
-  const along = (point, axis) => point.domain.points[frame][2 * point.row + axis];
-  const ranges = [0, 1].map((axis) => {
-    const values = Int32Array.from(points, (point) => along(point, axis)).sort();
-    return [values[0], values.at(-1)];
-  });
+/** For each frame, all points' x and all points' y, as shares of the picture's side. Both have one scale. */
+const places = (data.frames ?? []).map((_, frame) => {
+  const axes = [0, 1].map((axis) => points.map(({ domain, row }) => domain.points[frame][2 * row + axis]));
+  const ranges = axes.map((values) => [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), 0)));
   const span = 1.1 * Math.max(1, ...ranges.map(([low, high]) => high - low));
-  return (point) => ranges.map(([low, high], axis) => 0.5 + (along(point, axis) - (low + high) / 2) / span);
-}
+  return ranges.map(([low, high], axis) => axes[axis].map((value) => 0.5 + (value - (low + high) / 2) / span));
+});
 
 function scatter(frame, name, colouring, small) {
   const size = small ? 340 : 600;
   const label = `${name}, coloured by ${colouring.name}`;
   const canvas = element("canvas", { class: "scatter", width: size, height: size, role: "img", "aria-label": label });
   const pen = canvas.getContext("2d");
-  const place = placing(frame);
+  const [xs, ys] = places[frame];
   const inks = new Map([undefined, ...Array(2 * COLOURS).keys()].map((series) => [series, seriesColour(series)]));
-  const all = points.map((point) => ({ point, series: colouring.seriesOf(point) }));
   const [grey, coloured] = [true, false].map((wanted) => {
-    const some = all.filter((one) => (one.series === undefined) === wanted);
+    const some = colouring.marks.filter((one) => (one.series === undefined) === wanted);
     const stride = small ? Math.ceil(some.length / SMALL_POINTS) : 1;
     return some.filter((_, place) => place % stride === 0);
   });
   const radius = (coloured.length > 3000 ? 2.4 : 3.8) * (small ? 0.7 : 1);
-  for (const { point, series } of [...grey, ...coloured]) {
-    const [x, y] = place(point);
+  for (const { point, at, series } of [...grey, ...coloured]) {
     const stressed = series !== undefined && point.domain === state.domain && point.domain.points[0].length < 200;
     pen.globalAlpha = series === undefined ? 0.45 : stressed ? 1 : 0.8;
     pen.fillStyle = inks.get(series);
-    mark(pen, series, x * size, y * size, radius * (series === undefined ? 0.7 : stressed ? 1.5 : 1));
+    mark(pen, series, xs[at] * size, ys[at] * size, radius * (series === undefined ? 0.7 : stressed ? 1.5 : 1));
   }
   return explorable(canvas, (x, y) => {
     let [nearest, least] = [null, 0.03];
-    for (const point of points) {
-      const [across, down] = place(point);
-      const distance = Math.hypot(across - x, down - y);
+    for (const [at, point] of points.entries()) {
+      const distance = Math.hypot(xs[at] - x, ys[at] - y);
       if (distance < least) [nearest, least] = [point, distance];
     }
     const words = nearest && [nearest.domain.name, labelOf(nearest)].filter((one) => one !== null);
@@ -144,7 +139,7 @@ function drawTraining() {
   const lengths = new Set(sources.map((one) => one.steps).filter(Boolean));
   const [steps] = lengths;
   const during = data.snapshots.map((share) =>
-    lengths.size === 1 ? `Step ${whole(Math.round(share * steps))}` : `${100 * share}% trained`,
+    lengths.size === 1 ? `Step ${whole(Math.floor(share * steps))}` : `${100 * share}% trained`,
   );
   const both = colourings();
   const frames = ["Raw", "Start", ...during, "Aligned"].map((name, frame) =>
@@ -156,8 +151,8 @@ function drawTraining() {
     ),
   );
   const words = [
-    "Beside each name: of a drawn row's 10 nearest in all dimensions, the share from its own domain. ",
-    `With all domains fully mixed, it would be ${percent(data.mixed)}.`,
+    "The percentage is how many of a row's 10 nearest come from its own domain, among all the drawn rows and in all ",
+    `dimensions. With the domains fully mixed it would be ${percent(data.mixed)}.`,
   ];
   return [element("div", { class: "film" }, frames), both.map((colouring) => colouring.legend), note(words)];
 }

@@ -83,15 +83,19 @@ function drawBaselines() {
   ];
   const rows = maps.map(([name, figuresOf]) => {
     const means = data.figures.map((_, place) => {
-      const values = some.map((one) => figuresOf(one)[place]).filter((value) => value !== null);
-      return values.length ? values.reduce((sum, value) => sum + value) / values.length : null;
+      // Every map is averaged over the same domains, so one that lacks a figure in any of them has no mean.
+      const values = some.filter((one) => one.before[place] !== null).map((one) => figuresOf(one)[place]);
+      return values.length && !values.includes(null) ? values.reduce((sum, one) => sum + one) / values.length : null;
     });
     return { chosen: name === "chosen", cells: [name, ...means.map(fixed)] };
   });
   return [
     element("h3", {}, some.length === 1 ? some[0].name : `Mean of ${whole(some.length)} source domains`),
     table(["Map", ...data.figures.map((figure) => TITLES[figure])], rows),
-    note("Neighbours kept are a row's 10 nearest in its own domain. The ratio is kept AUC over linear AUC."),
+    note(
+      "Neighbours kept are a row's 10 nearest in its own domain. The ratio is kept AUC over linear AUC, ",
+      "and there is none where a map cost more than 10% of the kept AUC.",
+    ),
   ];
 }
 
@@ -108,7 +112,7 @@ function neighbours(domain, [query, before, after]) {
     const same = label(row) !== null && label(row) === label(query);
     return element(
       "span",
-      { title: row[0] },
+      {},
       label(row) !== null && [element("bdi", { class: same && "match" }, label(row)), " "],
       element("bdi", { class: label(row) !== null && "was" }, row[0]),
     );
