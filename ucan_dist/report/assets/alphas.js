@@ -1,6 +1,6 @@
 // Hiding against meaning kept, for each setting that the search tried.
 
-const MEANINGS = { precision: "Precision", transfer: "Transfer", neighbours: "Neighbours kept" };
+const MEANINGS = { precision: "Precision", transfer: "Transfer", neighbours: "Start's neighbours kept" };
 const CHART = { width: 280, height: 158, left: 46, right: 272, top: 6, bottom: 136 };
 
 const trialsOf = (domain) =>
@@ -68,6 +68,7 @@ function ticks(values, least) {
   return Array.from({ length: last - first + 1 }, (_, place) => (first + place) * step);
 }
 
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const scale = (marks, from, to) => (value) => from + ((to - from) * (value - marks[0])) / (marks.at(-1) - marks[0]);
 
 function chart(trials, meaning) {
@@ -92,8 +93,8 @@ function chart(trials, meaning) {
     return shape("circle", { cx, cy, r: chosen ? 5 : 3.5, class: chosen && "chosen" }, shape("title", {}, words));
   });
   const names = spotNames(spots);
-  const leaders = names.map(({ x, y, spot }) =>
-    shape("line", { x1: spot.cx, y1: spot.cy, x2: x, y2: y < spot.cy ? y + 2 : y - 10, class: "leader" }),
+  const leaders = names.map(({ x, y, half, spot: { cx, cy } }) =>
+    shape("line", { x1: cx, y1: cy, x2: clamp(cx, x - half, x + half), y2: clamp(cy, y - 10, y + 2), class: "leader" }),
   );
   return shape(
     "svg",
@@ -112,9 +113,9 @@ function spotNames(spots) {
   for (const spot of spots.toSorted((a, b) => b.chosen - a.chosen)) {
     const words = alphaName(spot.alpha) + (spot.chosen ? ", chosen" : "");
     const half = (spot.chosen ? 3.5 : 3.1) * words.length;
-    const inside = (x) => Math.max(CHART.left + half, Math.min(CHART.width - half, x));
-    const free = [-12, 21, -25, 34, 47]
-      .flatMap((dy) => [0, -half, half].map((dx) => ({ x: inside(spot.cx + dx), y: spot.cy + dy })))
+    const further = [21, -12, -25, 34, 47].flatMap((dy) => [0, -half, half].map((dx) => [dx, dy]));
+    const free = [[0, -12], [half + 10, 4], [-half - 10, 4], ...further]
+      .map(([dx, dy]) => ({ x: clamp(spot.cx + dx, CHART.left + half, CHART.width - half), y: spot.cy + dy }))
       .filter(({ y }) => y > 9 && y < CHART.bottom + 2)
       .find(({ x, y }) => taken.every((one) => Math.abs(one.x - x) > one.half + half + 4 || Math.abs(one.y - y) > 11));
     if (free) taken.push({ ...free, half, words, spot });

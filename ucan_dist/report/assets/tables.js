@@ -119,6 +119,6 @@ function neighbours(domain, [query, before, after]) {
   };
   const like = [element("bdi", { class: "name" }, query[0]), label(query) !== null && ` (${label(query)})`];
   const rows = before.map((row, rank) => ({ cells: [cell(row), cell(after[rank])] }));
-  const title = element("p", {}, "Like ", like, " of ", domainLink(domain));
+  const title = element("p", {}, "Like ", like, " of ", domainLink(domain), target && `, in ${target.name}`);
   return element("div", { class: "example" }, title, table(["Raw", "Aligned"], rows, 2));
 }
