@@ -1,12 +1,14 @@
 """`ucan embed` beside the plain way: pandas groups the events, and gensim trains skip-gram on the lists.
 
     python benchmarks/embed.py real DATA [--name venues_yelp]
-    python benchmarks/embed.py made-up [--events 5e6] [--ours-only]
+    python benchmarks/embed.py made-up [--events 3e6]
+    python benchmarks/embed.py memory [--events 2e6 2e7]
 
 DATA holds NAME.parquet and NAME_visits.parquet. Of the train split, one visit of each of 5,000 users is held out.
 "hit@15" is how often that venue is among the 15 of its city nearest to the mean of the user's others. "same label"
 is the share of a venue's 10 nearest in its city that have its category, averaged over categories, and "label AUC"
 is that of `ucan measure`. Vectors are centred in each city first. Both ways get 64 dimensions and every core.
+`memory` runs ours alone, on 30,000 items and with as little training as can be.
 """
 
 import argparse
@@ -79,16 +81,16 @@ def split_visits(data, name):
     return visits.drop(held.index)[["user", "item"]], held, items
 
 
-def make_events(folder, count):
-    """In 5 cities, users of 20 events each favour 3 of 30 categories. Each user is spread over all the files."""
-    rng, venues, users = np.random.default_rng(0), max(count // 15_000, 20), count // 20
+def make_events(folder, count, venues):
+    """In 5 cities, users of 20 events each favour 3 of 30 categories of `venues` each. Rows are in no order."""
+    rng, users = np.random.default_rng(0), count // 20
     cities, tastes = rng.integers(5, size=users), rng.integers(30, size=(users, 3))
     folder.mkdir()
     for first in range(0, count, FILE_EVENTS):
         size = min(FILE_EVENTS, count - first)
         user = rng.integers(users, size=size)
         favoured = tastes[user, rng.integers(3, size=size)]
-        category = np.where(rng.random(size) < 0.4, favoured, rng.integers(30, size=size))
+        category = np.where(rng.random(size) < 0.7, favoured, rng.integers(30, size=size))
         item = (cities[user] * 30 + category) * venues + (venues * rng.random(size) ** 2).astype(int)
         names = {"user": "u-" + pd.Series(user).astype(str), "item": "m-" + pd.Series(item).astype(str)}
         times = rng.integers(1.7e9, 1.8e9, size).astype("datetime64[s]")
@@ -103,13 +105,14 @@ def compare(folder, events, runs, items, visits=None):
     """`runs` are the epochs of the plain way, or the arguments of ours."""
     table = {}
     for number, (name, own) in enumerate(runs.items()):
-        output = folder / f"{number}.parquet"
+        output, before = folder / f"{number}.parquet", os.times().children_user
         if isinstance(own, int):
             took = timed(sys.executable, __file__, "plain", events, output, own)
         else:
             took = timed(*UCAN, "embed", events, "--output", output, "--set", f"threads={CORES}", *own)
         found = unit_vectors(output, items)
-        table[name] = {"seconds": f"{took.seconds:.1f}", "GiB": f"{took.private_gib:.2f}"}
+        table[name] = {"seconds": f"{took.seconds:.1f}", "CPU seconds": f"{os.times().children_user - before:.1f}"}
+        table[name] |= {"GiB": f"{took.private_gib:.2f}"}
         table[name] |= {"label AUC": f"{label_auc(*found):.3f}", "same label": f"{same_label(*found):.3f}"}
         table[name] |= {"hit@15": f"{hit_rate(*found, *visits):.3f}"} if visits else {}
     return markdown(table)
@@ -124,10 +127,20 @@ def real(options, folder):
 
 
 def made_up(options, folder):
-    items = make_events(events := folder / "events", int(options.events))
-    runs = {} if options.ours_only else {"plain, 5 epochs": 5}
+    items = make_events(events := folder / "events", int(options.events), max(int(options.events) // 15_000, 20))
+    runs = {"plain, 5 epochs": 5}
     runs |= {method: ["--method", method] for method in ("histories", "user-item", "item-item")}
     print(compare(folder, events, runs, items))
+
+
+def memory(options, folder):
+    table, least = {}, ["--set=epochs=1", "--set=window=1", "--set=negatives=1"]
+    for count in map(int, options.events):
+        make_events(events := folder / str(count), count, 200)
+        for method in ("histories", "item-item"):
+            took = timed(*UCAN, "embed", events, "--output", f"{events}-{method}", "--method", method, *least)
+            table.setdefault(f"{count:,} events", {})[method] = f"{took.seconds:.1f} s, {took.private_gib:.2f} GiB"
+    print(markdown(table))
 
 
 if __name__ == "__main__":
@@ -137,8 +150,9 @@ if __name__ == "__main__":
     one.add_argument("data", type=Path)
     one.add_argument("--name", default="venues_yelp")
     (one := kinds.add_parser("made-up")).set_defaults(act=made_up)
-    one.add_argument("--events", type=float, default=5e6)
-    one.add_argument("--ours-only", action="store_true")
+    one.add_argument("--events", type=float, default=3e6)
+    (one := kinds.add_parser("memory")).set_defaults(act=memory)
+    one.add_argument("--events", type=float, nargs="+", default=[2e6, 2e7])
     (one := kinds.add_parser("plain")).set_defaults(
         act=lambda given, _: plain(given.events, given.output, given.epochs)
     )

@@ -10,6 +10,7 @@ Seconds are of whole commands.
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -52,12 +53,14 @@ def plain(path, feature):
 
 
 def run_once(command, feature):
+    before = os.times().children_user
     with tempfile.NamedTemporaryFile("r") as printed:
         took = timed("sh", "-c", '"$@" > "$0"', printed.name, *command)
         found = json.load(printed)["features"][feature]
     network = f" ({found['network_seconds']:.1f} in the network)" if "network_seconds" in found else ""
     return {
         "seconds": f"{took.seconds:.1f}{network}",
+        "CPU seconds": f"{os.times().children_user - before:.1f}",
         "GiB": f"{took.private_gib:.2f}",
         "AUC": f"{found['auc']:.3f}",
         "non-linear AUC": f"{found['nonlinear_auc']:.3f}",

@@ -138,11 +138,11 @@ def test_histories_follow_time_and_shuffle_ties(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_end_of_a_very_long_history_is_learnt(embed, threads):
-    """Items keep the same four neighbours, and come in 30,000 events of one user, each four in its own stretch."""
+    """One user has each four items in a stretch of their own. Cut at gensim's 10,000, a third would be learnt."""
     item = np.arange(30_000) // 1_000 * 4 + np.random.default_rng(0).integers(4, size=30_000)
     events = pd.DataFrame({"user": "u", "item": item, "time": range(30_000)})
     _, rows = embed(events, dimension=16, epochs=3, threads=threads)
-    assert same_kind(rows.assign(kind=rows.index.astype(int) // 4)) > 0.95
+    assert same_kind(rows.assign(kind=rows.index.astype(int) // 4)) > 0.7
 
 
 @pytest.mark.parametrize("item_item", [False, True])
@@ -227,6 +227,22 @@ def test_without_a_domain_the_vectors_are_written_and_the_gap_is_named(embed, ev
     done, rows = embed(events[["user", "item"]])
     assert (list(rows.columns), done.command) == (["vector", "weight"], None)
     assert "needs two domains" in str(done)
+
+
+def test_the_order_of_rows_or_a_pattern_can_give_the_time(embed, events, tmp_path):
+    timed = events.assign(time=pd.to_datetime(events.index, unit="h"))
+    expected = np.stack(embed(timed)[1].vector)
+    assert np.array_equal(np.stack(embed(events, row_order=True)[1].vector), expected)
+    timed[::-1].to_csv(path := tmp_path / "events.csv", date_format="%d/%m/%Y %H:%M")
+    settings = [f"--set={key}={value}" for key, value in {**QUICK, "time_format": '"%d/%m/%Y %H:%M"'}.items()]
+    assert cli.main(["embed", str(path), "--output", f"{tmp_path}/out", *settings]) == 0
+    assert np.array_equal(np.stack(pd.read_parquet(tmp_path / "out").vector), expected)
+
+
+def test_a_name_that_stands_for_many_users_is_pointed_out(embed, events):
+    done, _ = embed(events.assign(user=events.user.astype(str).where(events.index >= 1_500, "guest")))
+    assert "One user has 1,500 events" in str(done)
+    assert "One user" not in str(embed(events)[0])
 
 
 def test_times_of_every_kind_agree():

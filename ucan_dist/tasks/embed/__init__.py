@@ -1,6 +1,5 @@
 """From events to vectors that a run takes as they are (DAN paper, section 2)."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
@@ -20,7 +19,7 @@ from ucan_dist.tasks.embed.events import Events
 from ucan_dist.tasks.embed.histories import Corpus, Histories
 from ucan_dist.tasks.embed.item_table import ItemTable
 from ucan_dist.tasks.embed.settings import Embedding
-from ucan_dist.tasks.embed.spill import Spill
+from ucan_dist.tasks.embed.spill import Spill, scratch_folder
 from ucan_dist.tasks.embed.summary import EXAMPLES, Embedded, LeftOut
 from ucan_dist.tasks.embed.training import plan, train
 from ucan_dist.tasks.embed.vocabulary import Vocabulary, choose_items
@@ -51,7 +50,7 @@ def embed(
     for uri in filter(None, (events, items)):
         destination.check_outside(str(uri))
     source = Events(str(events), chosen)
-    table = None if items is None else ItemTable(str(items), chosen.columns)
+    table = None if items is None else ItemTable(str(items), source.columns["item"], chosen.columns)
     _check_domain(source, table, chosen)
 
     key = fingerprint(
@@ -67,10 +66,8 @@ def embed(
         progress("The output already holds the vectors of these files and settings")
         return replace(TypeAdapter(Embedded).validate_python(earlier["summary"]), output=str(output))
 
-    if chosen.scratch and not Path(chosen.scratch).is_dir():
-        raise InputError(f"The setting scratch should name a local folder that exists. Found {chosen.scratch}.")
-    with tempfile.TemporaryDirectory(prefix="ucan-embed-", dir=chosen.scratch) as scratch:
-        rows, summary = _embedded(source, table, destination, Path(scratch), progress)
+    with scratch_folder(chosen.scratch) as scratch:
+        rows, summary = _embedded(source, table, destination, scratch, progress)
     if destination.earlier() != earlier:
         raise UcanError(f"Another ucan embed has written {output} meanwhile, and its vectors were left in place.")
     destination.write(rows, {"key": key, "summary": asdict(summary)})
@@ -107,14 +104,14 @@ def _embedded(
     if settings.method != "histories":
         corpus = Walks(histories, settings.method == "item-item", settings.walk_length, scratch)
     say(f"Grouped them into {histories.users:,} histories")
-    vectors = train(corpus, settings, scratch / "epoch", say)
+    epochs, threads = plan(corpus, settings)
+    vectors = train(corpus, settings, epochs, threads, scratch / "epoch", say)
     if not np.isfinite(vectors).all():
         raise UcanError(f"Training diverged at a learning_rate of {settings.learning_rate:g}. Set a lower one.")
 
     rows, left_out = vocabulary.items.filter(corpus.counts > 0), dict(vocabulary.left_out)
     if len(rows) < len(vocabulary.items):
         left_out["never beside another item"] = vocabulary.items.filter(corpus.counts == 0)
-    epochs, threads = plan(corpus, settings)
     domains = pc.count_distinct(rows["domain"]).as_py() if "domain" in rows.column_names else 0
     summary = Embedded(
         output=destination.uri,
@@ -127,20 +124,24 @@ def _embedded(
         epochs=epochs,
         left_out={reason: LeftOut(count) for reason, count in events.unusable.items()}
         | {reason: LeftOut.of(some) for reason, some in left_out.items()},
-        notes=_notes(events, table, vocabulary, threads),
+        notes=_notes(events, table, vocabulary, histories, threads),
     )
     return rows.add_column(1 + bool(domains), "vector", vector_column(vectors)), summary
 
 
-def _notes(events: Events, table: ItemTable | None, vocabulary: Vocabulary, threads: int) -> list[str]:
+def _notes(
+    events: Events, table: ItemTable | None, vocabulary: Vocabulary, histories: Histories, threads: int
+) -> list[str]:
     notes, columns = [], events.settings.columns
     for role, name in events.columns.items():
         if name != getattr(columns, role):
             notes.append(f'There is no column "{role}", so "{name}" gives the {role}.')
-    if events.settings.method == "histories" and columns.time and "time" not in events.columns:
-        notes.append('There is no column "time", so each history is taken as a set in no order.')
-    if events.settings.method == "histories" and events.timeless:
+    if events.lacks_time:
+        notes.append('There is no column "time", so each history is a set. If the rows are in order, set row_order.')
+    if events.timeless:
         notes.append(f"Events with no time were put last in their histories: {events.timeless:,}.")
+    if histories.longest > max(histories.length / 20, 100 * histories.length / histories.users):
+        notes.append(f"One user has {histories.longest:,} events. If that name stands for unknown users, make it null.")
     if ids := vocabulary.unlabelled:
         examples = listing(ids[:EXAMPLES].to_pylist())
         notes.append(f"Items that have no labels, since the item table lacks them: {len(ids):,}, such as {examples}.")

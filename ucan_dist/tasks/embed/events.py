@@ -40,17 +40,22 @@ class Events:
 
     def __init__(self, uri: str, settings: Embedding) -> None:
         self.uri, self.settings = uri, settings
-        roles = [role for role in USUAL_NAMES if role != "domain" or settings.domain_from != "items"]
+        unused = {
+            "domain": settings.domain_from == "items",
+            "time": settings.method != "histories" or settings.row_order,
+        }
+        roles = [role for role in USUAL_NAMES if not unused.get(role)]
         options = {role: names_to_try(settings.columns, role) for role in roles}
         self.table = PlainTable(uri, [name for names in options.values() for name in names])
         self.layout = self.table.layout()
         self.columns = {role: name for role in roles if (name := self.table.first_of(self.layout, options[role]))}
-        for role in ("user", "item", "time"):
-            required = role != "time" or len(options[role]) == 1
+        for role in roles:
+            required = role in ("user", "item") or (role == "time" and len(options[role]) == 1)
             if required and role not in self.columns:
                 raise self.layout.missing(options[role][0], f"Set columns.{role} to one of these.")
         if len(set(map(str.casefold, self.columns.values()))) < len(self.columns):
             raise InputError(f"One column has two roles: {listing(f'{a} is {b}' for a, b in self.columns.items())}.")
+        self.lacks_time = bool(options.get("time")) and "time" not in self.columns
         self.rows = self.timeless = 0
         self.unusable: Counter[str] = Counter()
 
@@ -97,6 +102,8 @@ class Events:
         if "time" in self.columns:
             events["time"] = as_seconds(plain(table["time"]), self.settings.time_format)
             self.timeless += int(np.isinf(events["time"]).sum())
+        elif self.settings.row_order:
+            events["time"] = np.arange(self.rows - len(table), self.rows)
         return events
 
 

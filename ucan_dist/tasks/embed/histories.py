@@ -28,7 +28,7 @@ class Histories:
     """Only those with two different items or more: the rest say nothing about which items go together."""
 
     def __init__(self, spill: Spill, codes: Lookup, items: int, folder: Path) -> None:
-        self.counts, self.users = np.zeros(items, np.int64), 0
+        self.counts, self.users, self.longest = np.zeros(items, np.int64), 0, 0
         self.paths: list[Path] = []
         for events in spill.blocks():
             found = codes.find(events["item"])
@@ -64,7 +64,7 @@ class Histories:
         np.savez(path, items=items[kept].astype(np.int32), lengths=lengths[varied], later=later[kept])
         self.paths.append(path)
         np.add.at(self.counts, items[kept], 1)
-        self.users += int(varied.sum())
+        self.users, self.longest = self.users + int(varied.sum()), max(self.longest, int(lengths[varied].max()))
 
 
 def _in_order(users: np.ndarray, times: np.ndarray, items: np.ndarray, count: int) -> np.ndarray:

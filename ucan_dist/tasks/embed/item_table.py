@@ -20,13 +20,14 @@ _SAVED_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 
 
 class ItemTable:
-    def __init__(self, uri: str, columns: EventColumns) -> None:
+    def __init__(self, uri: str, item: str, columns: EventColumns) -> None:
+        """`item` is what the events call the items' column."""
         self.uri = uri
-        keys, domains = [columns.item, *USUAL_NAMES["item"]], names_to_try(columns, "domain")
+        keys, domains = [item, *USUAL_NAMES["item"]], names_to_try(columns, "domain")
         self.table = PlainTable(uri, [*keys, *domains])
         self.layout = layout = self.table.layout()
         if (key := self.table.first_of(layout, keys)) is None:
-            raise layout.missing(columns.item, "Name the items' column as in the events, or id.")
+            raise layout.missing(item, "Name the items' column as in the events, or id.")
         self.key, self.domain = key, self.table.first_of(layout, domains)
         taken = {key.casefold(), (self.domain or key).casefold()}
         others = [

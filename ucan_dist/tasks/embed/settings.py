@@ -24,6 +24,8 @@ class Embedding(Section):
     columns: EventColumns = EventColumns()
     time_format: str | None = None
     """As for strptime, where times are text that is neither a number nor a date with the year first."""
+    row_order: bool = False
+    """Whether the order of the rows, and of the files by name, stands in for a time."""
     domain_from: Literal["auto", "events", "items"] = "auto"
     """Which table counts, where both have a domain and they disagree."""
     min_count: int = Field(default=5, ge=1)
@@ -33,9 +35,9 @@ class Embedding(Section):
     dimension: int = Field(default=64, ge=2, le=MAX_DIMENSION)
     window: int = Field(default=5, ge=1, le=1_000)
     negatives: int = Field(default=5, ge=1, le=100)
-    learning_rate: float = Field(default=0.025, gt=0, le=1)
+    learning_rate: float = Field(default=0.075, gt=0, le=1)
     epochs: int | None = Field(default=None, ge=1)
-    """Passes over the histories, or walks from each item. By default more, the fewer events an item has."""
+    """Passes over the histories, or over new walks as long in all. By default more, the fewer events an item has."""
     walk_length: int = Field(default=20, ge=2, le=1_000)
     seed: int = Field(default=0, ge=0, lt=2**31)
 

@@ -1,15 +1,36 @@
 """Events grouped by user on disk, with memory that does not grow with their number."""
 
+import contextlib
+import errno
+import tempfile
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from ucan_dist.errors import InputError, UcanError
+
 EVENT = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.float64)])
 """The user and the item are hashes."""
 BLOCK_ROWS = 1 << 20
 BUCKET_BITS = 12
+
+
+@contextlib.contextmanager
+def scratch_folder(within: str | None) -> Iterator[Path]:
+    if within and not Path(within).is_dir():
+        raise InputError(f"The setting scratch should name a local folder that exists. Found {within}.")
+    with tempfile.TemporaryDirectory(prefix="ucan-embed-", dir=within) as folder:
+        try:
+            yield Path(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise UcanError(
+                f"There is no room for temporary files in {Path(folder).parent}: {error.strerror}. They take about "
+                "30 bytes an event. Set scratch to a folder with more room."
+            ) from None
 
 
 class Spill:

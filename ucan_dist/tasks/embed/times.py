@@ -39,7 +39,9 @@ def _from_text(text: pa.Array, pattern: str | None) -> pa.Array:
     if pattern:
         return _from_values(pc.strptime(text, pattern, "s"))
     if pc.all(pc.match_substring_regex(text.drop_null()[:1], rf"^{NUMBER}$|^\d+,\d+$")).as_py():
-        return pc.replace_substring(text, ",", ".").cast(pa.float64())
+        # In 1,234 the comma may be decimal or not, so that is left to fail.
+        doubtful = pc.match_substring_regex(text, r"^[1-9]\d{0,2},\d{3}$")
+        return pc.if_else(doubtful, text, pc.replace_substring(text, ",", ".")).cast(pa.float64())
     text = pc.replace_substring(text, " UTC", "Z")
     if pc.any(pc.match_substring(text, "/")).as_py():
         text = pc.replace_substring_regex(text, r"^(\d{4})/(\d\d)/", r"\1-\2-")

@@ -12,7 +12,7 @@ from ucan_dist.tasks.embed.settings import Embedding
 
 SIGHTINGS = 200
 """Default epochs show an item this many times on average."""
-FEWEST_EPOCHS, MOST_EPOCHS = 3, 50
+FEWEST_EPOCHS, MOST_EPOCHS = 2, 50
 ONE_THREAD_WORDS = 5_000_000
 _DIGITS = np.frombuffer(bytes(range(ord("0"), ord("0") + 64)), np.uint8)
 
@@ -25,11 +25,12 @@ def plan(corpus: Corpus, settings: Embedding) -> tuple[int, int]:
     return epochs, settings.threads or (1 if epochs * corpus.length <= ONE_THREAD_WORDS else cores)
 
 
-def train(corpus: Corpus, settings: Embedding, path: Path, say: Callable[[str], None]) -> np.ndarray:
+def train(
+    corpus: Corpus, settings: Embedding, epochs: int, threads: int, path: Path, say: Callable[[str], None]
+) -> np.ndarray:
     """Float32 vectors of the items that occur in the corpus, in their order. `path` is for the text."""
     from gensim.models import Word2Vec
 
-    epochs, threads = plan(corpus, settings)
     seen, words = np.flatnonzero(corpus.counts), words_for(len(corpus.counts))
     model = Word2Vec(
         vector_size=settings.dimension,
@@ -56,7 +57,8 @@ def train(corpus: Corpus, settings: Embedding, path: Path, say: Callable[[str], 
         model.min_alpha_yet_reached = math.inf  # or gensim warns of a rate that it takes to have risen
         start, end = rates[epoch : epoch + 2]
         model.train(corpus_file=str(path), total_words=corpus.length, epochs=1, start_alpha=start, end_alpha=end)
-        say(f"Epoch {epoch + 1} of {epochs}")
+        if 10 * (epoch + 1) // epochs > 10 * epoch // epochs:
+            say(f"Epoch {epoch + 1:,} of {epochs:,}")
     return model.wv.vectors
 
 

@@ -10,7 +10,7 @@ from ucan_dist.tasks.embed.spill import BLOCK_ROWS
 
 
 class Walks:
-    """A step goes from an item to one of its users, and on to another item of theirs. An epoch starts at each item.
+    """A step goes from an item to one of its users, and on to another item of theirs.
 
     On the user-item graph the users are equally likely. With `item_item` a user counts once for each other item of
     theirs, which is a walk on the graph whose edges count shared users, though that graph is never built.
@@ -40,12 +40,14 @@ class Walks:
             self._list_users(first, last, filled)
         self.totals = self._running_totals(folder / "totals") if item_item else None
         self.counts = degrees if self.totals is None else np.diff(self.totals[self.firsts])
-        self.length = steps * np.count_nonzero(degrees)
+        self.length = steps * max(int(np.count_nonzero(degrees)), histories.length // steps)
 
     def epoch(self, rng: np.random.Generator) -> Iterator[Sentences]:
+        """Walks from each item in turn: at least one, and in all about as long as the histories."""
         starts, most = rng.permutation(np.flatnonzero(self.counts)), max(1, BLOCK_ROWS // self.steps)
-        for first in range(0, len(starts), most):
-            walks = [starts[first : first + most]]
+        count = self.length // self.steps
+        for first in range(0, count, most):
+            walks = [starts[np.arange(first, min(first + most, count)) % len(starts)]]
             while len(walks) < self.steps:
                 walks.append(self.step(walks[-1], rng))
             yield np.stack(walks, 1).ravel(), np.arange(1, len(walks[0]) + 1) * self.steps - 1

@@ -46,6 +46,8 @@ class Gathered:
         if name := output.current():
             uri = output.release(name).uri(ALIGNED)
             self.notes.append(f"These are the aligned vectors of the current release, in {uri}.")
+        elif output.names():
+            raise InputError(f"{uri} is the output of a run that has not published a release yet.")
         elif output.folder.has(MANIFEST) and output.folder.has(ALIGNED):
             uri = output.folder.uri(ALIGNED)
         columns = self.settings.columns.model_copy(update={"weight": None})
