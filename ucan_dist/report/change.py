@@ -1,6 +1,7 @@
 """The section that compares a release with the one before."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -91,5 +92,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for name, value in settings.items():
         if isinstance(value, Mapping) and "low" not in value:  # a range is one value
             yield from _flat(value, f"{prefix}{name}.")
+        elif isinstance(value, list):  # a manifest holds an infinite alpha as null
+            yield prefix + name, json.dumps([math.inf if one is None else one for one in value], ensure_ascii=False)
         else:
             yield prefix + name, json.dumps(value, ensure_ascii=False)

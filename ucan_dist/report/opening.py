@@ -55,10 +55,10 @@ def _sources(report: Report) -> dict[str, DomainReport]:
     return {name: one for name, one in by_urgency(report) if one.verdict != "target"}
 
 
-def _card(verdict: str, title: str, why: list[Html], *advice: str) -> Html:
+def _card(verdict: str, which: list[str], why: list[Html], *advice: str) -> Html:
     return tag(
         "div",
-        tag("div", badge(verdict), title, kind="which"),
+        tag("div", *which, kind="which"),
         tag("div", tag("h3", "Why"), *why),
         tag("div", tag("h3", "What to do"), tag("p", *advice)),
         kind=f"card {verdict}",
@@ -70,7 +70,8 @@ def _held_back(report: Report) -> str:
         return ""
     command = code(f"ucan releases OUTPUT --use {report.release}")
     why = [tag("p", reason) for reason in report.held_back]
-    return _card("failed", "not published", why, "Mend the cause and run again, or publish it anyway: ", command)
+    which: list[str] = [tag("span", "held back", kind="badge failed")]
+    return _card("failed", which, why, "Mend the cause and run again, or publish it anyway: ", command)
 
 
 def _worst(report: Report) -> list[Html]:
@@ -92,7 +93,8 @@ def _worst(report: Report) -> list[Html]:
         if more := count - sum(len(names) for _, names in named):
             lines.append(note(f"and {more:,} more, under ", tag("a", "Every domain", href="#domains")))
         rows = sum(sources[name].rows for names in causes.values() for name in names)
-        drawn.append(_card(verdict, f"{counted(count, 'domain')}, {counted(rows, 'row')}", lines, advice))
+        which = [badge(verdict), f"{counted(count, 'domain')}, {counted(rows, 'row')}"]
+        drawn.append(_card(verdict, which, lines, advice))
     return drawn
 
 

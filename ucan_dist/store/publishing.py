@@ -21,9 +21,10 @@ def publish(output: Output, name: str, limits: Limits) -> None:
         if seen and (
             reasons := objections(output, report, seen.release, limits) + _overtaken(output, name, seen.release)
         ):
+            page = f"(Report page: {report.page}) " * report.has_page
             raise NotPublished(
                 f"Release {name} was built and not published, and {seen.release} stays current. {' '.join(reasons)} "
-                f"To publish it anyway: ucan releases {shlex.quote(output.folder.uri())} --use {name}"
+                f"{page}To publish it anyway: ucan releases {shlex.quote(output.folder.uri())} --use {name}"
             )
         if output.move_pointer(seen, name):
             return
