@@ -185,7 +185,7 @@ if __name__ == "__main__":
         one = experiments.add_parser(experiment.__name__)
         one.add_argument("data", type=Path)
         one.add_argument("--sets", nargs="+", default=["venues_simulated", "venues_yelp"])
-        one.add_argument("--seeds", type=int, default=3)
+        one.add_argument("--seeds", type=int, default=1)
         one.set_defaults(experiment=experiment)
     one = experiments.add_parser("speed")
     one.add_argument("--rows", nargs="+", type=lambda text: int(float(text)), default=[20_000, 1_000_000])

@@ -99,6 +99,7 @@ def test_the_command_gives_the_same_as_json_and_parquet(output, findings, capsys
 
 def test_small_pieces_and_a_limit_give_the_same_first_rows(output, findings, monkeypatch):
     monkeypatch.setattr(stream, "PIECE_VALUES", 1)
+    monkeypatch.setattr("ucan_dist.tasks.audit.MOST_SCRAPS", 2)
     monkeypatch.setattr("ucan_dist.tasks.audit.judge.SCORED_VALUES", 1)
     limited = ucan_dist.audit(output, "category", 2, limit=5)
     assert limited.suspects["id"].to_pylist() == findings.suspects["id"].to_pylist()[:5]
@@ -164,7 +165,7 @@ def test_rows_without_a_series_are_judged_by_their_vectors(release, tmp_path):
 def series_of(release, folder, text, ids, domains, **settings):
     (folder / "series.csv").write_text(text)
     settings = AuditSettings(label="rhythm", series_table=folder / "series.csv", **{"series": "sales"} | settings)
-    return SeriesTable(release, settings, folder).of(pa.table({"id": ids, "domain": domains}))
+    return SeriesTable(release, settings).of(pa.table({"id": ids, "domain": domains}))
 
 
 def test_series_end_together_and_keep_their_gaps(release, tmp_path):

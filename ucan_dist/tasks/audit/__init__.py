@@ -1,14 +1,15 @@
 """Find the rows whose reported label is probably false (UCAN paper, V.C.1). See docs/audit.md."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ucan_dist.release import Release
 from ucan_dist.store.folder import check_reachable
+from ucan_dist.tasks.audit.classifier import one_thread_each
 from ucan_dist.tasks.audit.findings import Findings, most_suspicious, named
 from ucan_dist.tasks.audit.judge import Judge, learnable
 from ucan_dist.tasks.audit.sample import count_labels
@@ -17,6 +18,9 @@ from ucan_dist.tasks.audit.settings import AuditSettings
 from ucan_dist.tasks.audit.stream import LabelledRows
 
 __all__ = ["Findings", "audit"]
+
+MOST_SCRAPS = 128
+"""Small tables of flagged rows are joined when there are this many, since each pins a page of the allocator."""
 
 
 def audit(
@@ -39,14 +43,14 @@ def audit(
     rows = LabelledRows(release, checked.label)
     counts = count_labels(rows)
     labels = learnable(counts, rows.column, checked.k)
-    with tempfile.TemporaryDirectory(prefix="ucan-audit-") as scratch:
-        series = None
-        if checked.series:
-            progress("Reading the series.")
-            series = SeriesTable(release, checked, Path(scratch))
-        progress(f"Learning {len(labels):,} labels.")
-        judge = Judge(release, rows, counts, series, checked)
-        progress(f"Judging {sum(counts.values()):,} rows, from a sample of {judge.studied:,}.")
+    series = None
+    if checked.series:
+        progress("Reading the series.")
+        series = SeriesTable(release, checked)
+    progress(f"Learning {len(labels):,} labels.")
+    judge = Judge(release, rows, counts, series, checked)
+    progress(f"Judging {sum(counts.values()):,} rows, from a sample of {judge.studied:,}.")
+    with one_thread_each():
         return _findings(release, rows, counts, judge, checked)
 
 
@@ -59,8 +63,9 @@ def _findings(
             tables.append(found)
             tally += np.bincount(found["reported"].to_numpy(), minlength=len(tally))
             without_series += bare
-        if settings.limit and sum(map(len, tables)) > 2 * settings.limit:
-            tables = [most_suspicious(tables, settings.limit)]
+        if len(tables) > MOST_SCRAPS:
+            whole = most_suspicious(tables, settings.limit) if settings.limit else pa.concat_tables(tables)
+            tables = [whole.combine_chunks()]
     flagged = dict(zip(judge.labels.filter(judge.learnt).to_pylist(), tally[judge.learnt].tolist(), strict=True))
     run = release.manifest.settings
     return Findings(

@@ -1,6 +1,8 @@
 """The label classifier of the UCAN paper (V.C.1): a perceptron on the vector, joined by a convolution over time."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +54,17 @@ class Features:
     """(rows, steps, channels), the latest step last, NaN where there is no value."""
 
 
+@contextlib.contextmanager
+def one_thread_each() -> Iterator[None]:
+    """Torch's threads meet after every small operation, which on a busy machine costs many times the work."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Classifier:
     """Several models, trained on construction as one stack, each on its own choice of the same rows.
 
@@ -77,7 +90,8 @@ class Classifier:
         """The values that scoring holds for each row, apart from its series."""
 
         mixes = np.stack([_mixes(rows.domains[some], labels[some], domains, len(rates)) for some in studied])
-        self._train(rows, labels, studied, self._tensor(mixes).log(), generator)
+        with one_thread_each() if rows.series is None else contextlib.nullcontext():
+            self._train(rows, labels, studied, self._tensor(mixes).log(), generator)
         mixes /= rates
         mixes *= (1 - EVEN_SHARE) / mixes.sum(2, keepdims=True)
         self._priors = self._tensor(mixes).add_(EVEN_SHARE / len(rates)).log_()

@@ -101,4 +101,6 @@ class Judge:
                 "probability": scores.gather(1, labels[:, None])[:, 0].double().exp().cpu().numpy(),
                 "rank": places[flagged].short().cpu().numpy(),
             }
-            yield pa.table(found), 0 if features.series is None else int(np.isnan(features.series).all((1, 2)).sum())
+            bare = 0 if features.series is None else int(np.isnan(features.series).all((1, 2)).sum())
+            # A copy in Arrow's pool: small arrays kept among torch's large ones stop the heap from being reused.
+            yield pa.table(found).take(np.arange(len(some))), bare

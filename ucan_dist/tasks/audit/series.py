@@ -1,10 +1,10 @@
-"""Each row's time series, by id. A release holds none, so they are copied once from a table to scratch files.
+"""Each row's time series, by id. A release holds none, so they are copied once from a table to unnamed files.
 
 The files are memory-mapped, so that a table of any size, in any order, is joined in little private memory.
 """
 
-import contextlib
-from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -28,20 +28,21 @@ ADVICE = "Name the table that has it with --series-table, and its id column with
 class SeriesTable:
     """Matches by id and domain, or by id alone if the table has no domain column."""
 
-    def __init__(self, release: Release, settings: AuditSettings, scratch: Path) -> None:
+    def __init__(self, release: Release, settings: AuditSettings) -> None:
         self.uri = settings.series_table or release.manifest.settings["input"]
         self.steps, self.channels = 0, len(settings.series)
         """The length of the longest series, and the number of columns."""
         self._by_domain: bool | None = None
-        self._copy(settings, Columns(**release.manifest.settings["columns"]), scratch)
-        if self.steps < 2:
-            raise InputError(
-                f'No row of {self.uri} has a list of two or more numbers in "{settings.series[0]}". '
-                "Give one row for each id, with its whole series in one cell."
-            )
-        self._values = np.memmap(scratch / "values", np.float32, "r")
-        self._spans = np.memmap(scratch / "spans", np.int64, "r").reshape(-1, self.channels, 2)
-        self._index = np.memmap(scratch / "index", "S16", "r+")
+        with TemporaryFile() as values, TemporaryFile() as spans, TemporaryFile() as index:
+            self._copy(settings, Columns(**release.manifest.settings["columns"]), values, spans, index)
+            if self.steps < 2:
+                raise InputError(
+                    f'No row of {self.uri} has a list of two or more numbers in "{settings.series[0]}". '
+                    "Give one row for each id, with its whole series in one cell."
+                )
+            self._values = np.memmap(values, np.float32, "r")
+            self._spans = np.memmap(spans, np.int64, "r").reshape(-1, self.channels, 2)
+            self._index = np.memmap(index, "S16", "r+")
         self._index.sort()
 
     def of(self, rows: pa.Table) -> np.ndarray:
@@ -67,30 +68,27 @@ class SeriesTable:
     def _keys(self, ids: pa.Array, domains: pa.Array | None) -> np.ndarray:
         return row_keys(ids, domains) if self._by_domain else hash_strings(ids)
 
-    def _copy(self, settings: AuditSettings, columns: Columns, scratch: Path) -> None:
+    def _copy(self, settings: AuditSettings, columns: Columns, values: IO, spans: IO, index: IO) -> None:
+        """Writes the numbers end to end, where each row's lists begin and end in them, and each row's key."""
         id, domain = settings.columns.id or columns.id, settings.columns.domain or columns.domain
         needed = [id, *settings.series] + [domain] * bool(settings.columns.domain)
         rows = written = 0
-        with contextlib.ExitStack() as stack:
-            values, spans, index = (
-                stack.enter_context(open(scratch / one, "wb")) for one in ("values", "spans", "index")
-            )
-            for table in read_columns(self.uri, needed, [domain], ADVICE):
-                if self._by_domain not in (None, domain in table.column_names):
-                    raise InputError(f'Some files of {self.uri} have the column "{domain}", and some do not.')
-                self._by_domain = domain in table.column_names
-                ids = as_names(plain(table[id]), "ids").fill_null("")
-                domains = as_names(plain(table[domain]), "domains").fill_null("") if self._by_domain else None
-                index.write(_entries(self._keys(ids, domains), np.arange(rows, rows + len(ids), dtype=np.uint64)).data)
-                bounds = []
-                for name in settings.series:
-                    numbers, sizes = _numbers(table[name], ids, f'column "{name}" of {self.uri}')
-                    values.write(numbers.data)
-                    ends = written + sizes.cumsum()
-                    bounds.append(np.stack([ends - sizes, ends], 1))
-                    written, self.steps = written + len(numbers), max(self.steps, int(sizes.max()))
-                spans.write(np.stack(bounds, 1).data)
-                rows += len(ids)
+        for table in read_columns(self.uri, needed, [domain], ADVICE):
+            if self._by_domain not in (None, domain in table.column_names):
+                raise InputError(f'Some files of {self.uri} have the column "{domain}", and some do not.')
+            self._by_domain = domain in table.column_names
+            ids = as_names(plain(table[id]), "ids").fill_null("")
+            domains = as_names(plain(table[domain]), "domains").fill_null("") if self._by_domain else None
+            index.write(_entries(self._keys(ids, domains), np.arange(rows, rows + len(ids), dtype=np.uint64)).data)
+            bounds = []
+            for name in settings.series:
+                numbers, sizes = _numbers(table[name], ids, f'column "{name}" of {self.uri}')
+                values.write(numbers.data)
+                ends = written + sizes.cumsum()
+                bounds.append(np.stack([ends - sizes, ends], 1))
+                written, self.steps = written + len(numbers), max(self.steps, int(sizes.max()))
+            spans.write(np.stack(bounds, 1).data)
+            rows += len(ids)
 
 
 def _entries(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:

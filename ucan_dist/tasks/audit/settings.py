@@ -11,7 +11,7 @@ MAX_LABELS = 2_000
 MAX_VALUES = 1_000_000
 """Distinct values of the label column, the rare ones included."""
 MAX_SERIES_STEPS = 2_048
-MAX_SERIES = 32
+MAX_SERIES = 8
 LEAST_ROWS = 10
 """A label with fewer distinct rows is not learnt, and its rows are not judged."""
 SURE_ROWS = 50
