@@ -75,7 +75,8 @@ async def load(port, requests, clients, seconds):
         while (began := time.perf_counter()) < end:
             writer.write(next(requests))
             head = await reader.readuntil(b"\r\n\r\n")
-            body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+            length = re.search(rb"content-length: (\d+)", head)
+            body = await (reader.readexactly(int(length[1])) if length else reader.readuntil(b"0\r\n\r\n"))
             times.append(time.perf_counter() - began)
             failed.append(not head.startswith(b"HTTP/1.1 200") or body.count(b'"score"') != 10)
             releases.add(body.partition(b'"release"')[2])

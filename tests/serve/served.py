@@ -61,7 +61,9 @@ class Service:
         headers = ({"Authorization": f"Bearer {self.token}"} if self.token else {}) | headers
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
             data = json.dumps(body) if isinstance(body, dict) else body
-            with contextlib.suppress(ConnectionError):  # a refusal may come before the body has gone
+            with contextlib.suppress(
+                BrokenPipeError, ConnectionResetError
+            ):  # a refusal may come before the body has gone
                 connection.request("GET" if body is None else "POST", path, data, headers)
             response = connection.getresponse()
             response.text = response.read().decode()

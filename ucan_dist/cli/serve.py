@@ -26,7 +26,8 @@ def add(verbs: Verbs) -> None:
     for name, summary in _OPTIONS.items():
         field = Settings.model_fields[name]
         flag, described = f"--{name.replace('_', '-')}", f"{summary} (default: {field.default})"
-        serve.add_argument(flag, type=field.annotation, default=field.default, metavar="N", help=described)
+        kind = int if field.annotation is int else float
+        serve.add_argument(flag, type=kind, default=field.default, metavar="N", help=described)
 
 
 def _serve(options: Namespace) -> None:

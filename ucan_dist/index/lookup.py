@@ -29,8 +29,8 @@ class Lookup:
     def find(self, ids: pa.Array, domain: str | None, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Each id's aligned vector, and the position of its domain. One that is skipped has zeros, and -1."""
         asked, homes, row_keys = self._candidates(hash_strings(ids), domain)
-        groups, names = equal_runs(homes), ids.take(asked)
-        calls = [Call(self._domains[homes[run.start]], fetch, (row_keys[run], names[run])) for run in groups]
+        groups = equal_runs(homes)
+        calls = [Call(self._domains[homes[run.start]], fetch, (row_keys[run], ids.take(asked[run]))) for run in groups]
         vectors, found = np.zeros((len(ids), self._manifest.dimension), np.float32), np.full(len(ids), -1)
         for run, holders in zip(groups, self._ask(calls), strict=True):
             for here, stored in (one for some in holders for one in some):
