@@ -33,7 +33,8 @@ class Embedding(Section):
 
     method: Literal["histories", "user-item", "item-item"] = "histories"
     dimension: int = Field(default=64, ge=2, le=MAX_DIMENSION)
-    window: int = Field(default=5, ge=1, le=1_000)
+    window: int | None = Field(default=None, ge=1, le=1_000)
+    """By default 5 in a history, and 1 in a walk, whose second step already strays to another user."""
     negatives: int = Field(default=5, ge=1, le=100)
     learning_rate: float = Field(default=0.075, gt=0, le=1)
     epochs: int | None = Field(default=None, ge=1)
@@ -45,3 +46,7 @@ class Embedding(Section):
     """Only one thread repeats a result exactly. By default one for a short job, and every core for a long one."""
     scratch: Uri | None = None
     """A local folder for temporary files. By default the system's."""
+
+    @property
+    def reach(self) -> int:
+        return self.window or (5 if self.method == "histories" else 1)

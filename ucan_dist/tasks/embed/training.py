@@ -10,19 +10,20 @@ import numpy as np
 from ucan_dist.tasks.embed.histories import Corpus
 from ucan_dist.tasks.embed.settings import Embedding
 
-SIGHTINGS = 200
-"""Default epochs show an item this many times on average."""
-FEWEST_EPOCHS, MOST_EPOCHS = 2, 50
-ONE_THREAD_WORDS = 5_000_000
+PAIRS_PER_ITEM = 1_200
+"""Default epochs train an item on about this many pairs, within the limits for each event."""
+FEWEST_PAIRS, MOST_PAIRS = 12, 300
+ONE_THREAD_PAIRS = 30_000_000
 _DIGITS = np.frombuffer(bytes(range(ord("0"), ord("0") + 64)), np.uint8)
 
 
 def plan(corpus: Corpus, settings: Embedding) -> tuple[int, int]:
     """The epochs and the threads."""
-    wanted = math.ceil(SIGHTINGS * np.count_nonzero(corpus.counts) / corpus.length)
-    epochs = settings.epochs or min(max(wanted, FEWEST_EPOCHS), MOST_EPOCHS)
+    pairs = settings.reach + 1  # for each word, since the window shrinks at random
+    wanted = PAIRS_PER_ITEM * int(np.count_nonzero(corpus.counts)) / corpus.length
+    epochs = settings.epochs or math.ceil(min(max(wanted, FEWEST_PAIRS), MOST_PAIRS) / pairs)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return epochs, settings.threads or (1 if epochs * corpus.length <= ONE_THREAD_WORDS else cores)
+    return epochs, settings.threads or (1 if epochs * corpus.length * pairs <= ONE_THREAD_PAIRS else cores)
 
 
 def train(
@@ -35,7 +36,7 @@ def train(
     model = Word2Vec(
         vector_size=settings.dimension,
         sg=1,
-        window=settings.window,
+        window=settings.reach,
         negative=settings.negatives,
         sample=min(max(1e-3, 10 / len(seen)), 0.9),  # among few items, every one would pass for too common
         min_count=0,
