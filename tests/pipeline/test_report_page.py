@@ -1,0 +1,229 @@
+"""The page in real releases, and in a real browser."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pipeline_support import ALIGN, SIZES, arguments, cities, names, only, with_vectors, write_input
+from playwright.sync_api import sync_playwright
+
+import ucan_dist
+from ucan_dist.pipeline import page as page_stage
+from ucan_dist.report.facts import stored_facts
+from ucan_dist.report.page import draw_page
+from ucan_dist.store.aligned import vector_matrix
+from ucan_dist.store.manifest import EXHIBITS, MANIFEST, REPORT, Stamp
+from ucan_dist.store.output import Output
+
+QUIET = ["quic", "gpu", "background-networking", "component-update", "sync"]
+HOSTILE = '</script><img src=x onerror="document.title=1">'
+INKS = """canvas => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    return new Set(new Uint32Array(data.buffer)).size;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("There is no chromium on PATH to look at the page with.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=[f"--disable-{one}" for one in QUIET])
+
+
+@pytest.fixture
+def look(browser):
+    """Opens a file. The test fails if the page logs anything, breaks its own policy, or asks for another resource."""
+    faults, pages = [], []
+
+    def open_page(file, **options):
+        page, uri = browser.new_page(offline=True, **options), Path(file).as_uri()
+        page.on("console", lambda message: "getImageData" in message.text or faults.append(message.text))
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.url == uri or faults.append(request.url))
+        page.goto(uri)
+        pages.append(page)
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert faults == []
+
+
+def exhibits_of(release):
+    return stored_facts(Output(release.output), release.name).exhibits
+
+
+def test_the_trials_and_the_choice_are_kept(trained):
+    exhibits = exhibits_of(trained.release)
+    for name in ("south", "east"):
+        tried = exhibits.domains[name].tried
+        assert sorted(one.alpha for one in tried) == ALIGN["alpha"]
+        assert [one.alpha for one in tried if one.chosen] == [trained.release.report.domains[name].alpha]
+        assert all(one.step == 24 and 0.4 < one.nonlinear_auc <= 1 and one.precision > 0.5 for one in tried)
+        assert len({tuple(frame) for frame in exhibits.domains[name].points}) == 7
+
+
+def test_the_sample_neighbours_are_those_of_the_raw_vectors_and_of_search(trained):
+    table, north = cities(), only(cities(), "north")
+    raw = dict(zip(table["id"].to_pylist(), vector_matrix(table["vector"]), strict=True))
+    category = dict(zip(table["id"].to_pylist(), table["category"].to_pylist(), strict=True))
+    pools = vector_matrix(north["vector"]), trained.release.alignment.transform(vector_matrix(north["vector"]), "north")
+    examples = exhibits_of(trained.release).domains["east"].examples
+    assert len(examples) == 4
+    for query, *found in examples:
+        asked = raw[query.id], trained.release.alignment.transform([raw[query.id]], "east")[0]
+        for rows, pool, vector in zip(found, pools, asked, strict=True):
+            nearest = np.argsort(-pool @ vector / np.linalg.norm(pool, axis=1))[:5]
+            assert rows == [(f"north-{place}", [category[f"north-{place}"]]) for place in nearest]
+
+
+def test_the_command_says_where_the_page_is_and_saves_it(trained, ucan, place, tmp_path):
+    stored = Path(json.loads(ucan("report", trained.output, "--json").out)["page"])
+    assert f"Report page: {stored}\n" in ucan("report", trained.output).out
+    assert ucan("report", trained.output, "--html", f"{place}/new/page.html").code == 0
+    assert Output(place).folder.read("new/page.html") == stored.read_bytes()
+
+    (tmp_path / "data.parquet").write_text("precious")
+    assert ucan("report", trained.output, "--html", tmp_path / "data.parquet").code == 2
+    assert ucan("report", trained.output, "--html", tmp_path / "data.parquet" / "page.html").code == 2
+    assert (tmp_path / "data.parquet").read_text() == "precious"
+
+
+def test_a_driver_that_fits_nothing_draws_the_page_without_torch(trained):
+    script = f"""
+import sys
+from ucan_dist.pipeline import page, run
+from ucan_dist.report.facts import stored_facts
+facts = stored_facts(run.Output({trained.output!r}), {trained.release.name!r})
+print(len(page.draw_page(facts)), "torch" in sys.modules)
+"""
+    size, has_torch = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert (int(size), has_torch) == (trained.release.manifest.files["report.html"].size, "False")
+
+
+def test_a_page_that_cannot_be_drawn_is_told_of_and_can_be_drawn_later(trained, output, ucan, monkeypatch, tmp_path):
+    monkeypatch.setattr(page_stage, "draw_page", lambda _: 1 / 0)
+    done = ucan(*arguments(trained.config.input, output, align__reuse=output))
+    assert done.code == 0
+    assert "Warning: the release will have no report.html, since drawing it failed. ZeroDivisionError" in done.err
+    assert "Report page: none was stored" in done.out
+    assert ucan("report", output, "--html", tmp_path / "page.html").code == 0
+    assert f"Against <code>{trained.release.name}" in (tmp_path / "page.html").read_text()
+
+
+def test_a_release_without_exhibits_is_reported_extended_and_removed(output, ucan, look, tmp_path):
+    folder, manifest = Output(str(output)).open()
+    report = json.loads(folder.read(REPORT))
+    folder.write(REPORT, json.dumps({key: one for key, one in report.items() if "page" not in key}).encode())
+    folder.remove([EXHIBITS, "report.html"])
+    files = {name: Stamp.of(folder.read(name)) for name in manifest.files if folder.has(name)}
+    folder.write(MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json().encode())
+
+    assert ucan("report", output, "--html", tmp_path / "old.html").code == 0
+    page = look(tmp_path / "old.html")
+    assert "fitted without pictures" in page.inner_text("#pictures")
+    assert page.locator("#domains tbody tr").count() == 3
+
+    source = write_input(tmp_path / "in", cities(west=400), files=1)
+    done = ucan(*arguments(source, output, align__reuse=output, align__steps=0, align__start="anchored"))
+    assert done.code == 0, done.err
+    page = look(ucan_dist.load(output).report.page)
+    assert "2 of the domains were fitted without pictures" in page.inner_text("#pictures")
+    assert "New domains: west." in page.inner_text("#change")
+    page.select_option("#chosen", label="south")
+    assert "No sample neighbours" in page.inner_text("#neighbours")
+    assert ucan("releases", output, "--keep-newest", 1).code == 0
+    assert len(names(output)) == 1
+
+
+def test_every_section_is_drawn_and_follows_the_chosen_domain(trained, look):
+    page = look(trained.release.report.page)
+    assert page.inner_text("h1") == "2 of 2 source domains verified"
+    sections = [one.get_attribute("id") for one in page.locator("section").all()]
+    wanted = [
+        "pictures",
+        "training",
+        "means",
+        "alpha",
+        "baselines",
+        "neighbours",
+        "index",
+        "rejected",
+        "time",
+        "change",
+    ]
+    assert [one for one in sections if one in wanted] == wanted
+    canvases = page.locator("canvas[role=img]")
+    assert canvases.count() == 4 + 14 + 2
+    assert min(canvases.evaluate_all(f"all => all.map({INKS})")) > 5
+    assert page.locator("#baselines td:first-child").all_inner_texts() == ["raw", "chosen", "centre"]
+    matches = [page.locator(f"#neighbours td:nth-child({column}) .match").count() for column in (1, 2)]
+    assert matches[0] < 15 < matches[1]
+
+    page.click("#domains button:text-is('east')")
+    east = trained.release.report.domains["east"]
+    assert page.locator("#alpha circle.chosen").count() == 3
+    assert page.inner_text("#alpha tr.chosen td").endswith(f" {east.alpha:g}, chosen")
+    shown = page.locator("#baselines tr.chosen td").all_inner_texts()
+    assert float(shown[2]) == pytest.approx(east.after.nonlinear_auc, abs=0.0051)
+    assert page.locator("#neighbours .domain").all_inner_texts() == ["east"] * 4
+
+
+def test_users_text_stays_text_and_nothing_else_may_run(cluster, tmp_path, ucan, look, browser):
+    table = only(cities(), "north", "east")
+    for column in ("id", "domain", "category"):
+        texts = pa.array([HOSTILE + text for text in table[column].to_pylist()])
+        table = table.set_column(table.column_names.index(column), column, texts)
+    vectors = vector_matrix(table["vector"]).copy()
+    vectors[0] = np.nan
+    source = write_input(tmp_path / "in", with_vectors(table, vectors), files=1)
+    (source / "0.parquet").rename(source / "<img src=x>.parquet")
+    assert ucan(*arguments(source, tmp_path / "out", align__method="centre")).code == 0
+
+    file = ucan_dist.load(tmp_path / "out").report.page
+    page = look(file)
+    page.click("#verdict button")
+    assert page.locator("#chosen option:checked").inner_text() == f"{HOSTILE}east"
+    assert all(HOSTILE in page.inner_text(f"#{part}") for part in ("pictures", "means", "domains", "neighbours"))
+    assert "row 1 of <img src=x>.parquet" in page.inner_text("#rejected")
+    assert "no snapshots" in page.inner_text("#training")
+    assert page.locator("img").count() == 0
+
+    tampered = tmp_path / "tampered.html"
+    tampered.write_text(Path(file).read_text().replace("</main>", "<script>document.title = 'ran'</script></main>"))
+    with browser.new_page(offline=True) as other:
+        other.goto(tampered.as_uri())
+        assert other.title() == page.title() != "ran"
+
+
+def test_300_unlabelled_domains_fit_a_narrow_dark_window(trained, look, tmp_path):
+    facts = stored_facts(Output(trained.output), trained.release.name)
+    towns = [f"a town with a rather long name, number {number}" for number in range(300 - len(SIZES))]
+    drawn = {
+        name: one.model_copy(update={"points": [frame[:60] for frame in one.points], "labels": [], "examples": []})
+        for name, one in facts.exhibits.domains.items()
+    }
+    failed = facts.report.domains["east"].model_copy(update={"verdict": "failed"})
+    report = facts.report.model_copy(update={"domains": facts.report.domains | dict.fromkeys(towns, failed)})
+    exhibits = facts.exhibits.model_copy(update={"columns": [], "domains": drawn | dict.fromkeys(towns, drawn["east"])})
+    (tmp_path / "page.html").write_bytes(draw_page(replace(facts, report=report, exhibits=exhibits)))
+
+    page = look(tmp_path / "page.html", viewport={"width": 360, "height": 700}, color_scheme="dark")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 23, 28)"
+    assert page.evaluate("document.querySelectorAll('*').length") < 3_000
+    assert "no labels to colour by" in page.inner_text("#pictures")
+    assert page.locator("#domains tbody tr").count() == 20
+    page.click("#domains th button:text-is('Rows')")
+    page.click("#domains th button:text-is('Rows')")
+    assert page.locator("#domains .domain").all_inner_texts()[:2] == ["north", "south"]
+    page.fill("#domains input", "NUMBER 296")
+    assert page.locator("#domains .domain").all_inner_texts() == [towns[296]]
