@@ -44,7 +44,7 @@ function tally() {
 }
 
 const pickMore = (shown) =>
-  shown.length < sources.length && note("These are the worst and the largest. Choose any other at the top of the page.");
+  shown.length < sources.length && note("These are the worst and the largest. Choose another at the top of the page.");
 
 function trialTable(trials) {
   const rows = trials.map((one) => ({
