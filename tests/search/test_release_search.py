@@ -133,7 +133,7 @@ def test_an_id_in_two_domains_asks_which(release):
         (lambda r: r.search("big-1", "big", where={"town": 1}), "category, zip"),
         (lambda r: r.search("big-1", "big", where={"zip": "abc"}), "int64"),
         (lambda r: r.search_many(["big-1", None], "big"), "Position 1"),
-        (lambda r: r.search_many("big-1", "big"), "list of ids"),
+        (lambda r: r.search_many("big-1", "big"), "should be a list"),
         (lambda r: r.search_vector(np.zeros(24), "big", "big"), "all-zero"),
         (lambda r: r.search_vector(np.full(24, np.nan), "big", "big"), "NaN"),
         (lambda r: r.search_vector(np.ones(23), "big", "big"), "23 dimensions"),
