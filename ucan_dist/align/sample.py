@@ -114,7 +114,7 @@ def make_sample(domain: str, drawn: Drawn, target: Drawn, align: Align, device: 
         test_rows,
         validation_rows,
         {name: text.take(order) for name, text in texts.items()},
-        None if (ids := getattr(drawn, "ids", None)) is None else ids.take(order),
+        None if drawn.ids is None else drawn.ids.take(order),
     )
 
 

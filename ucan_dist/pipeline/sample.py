@@ -52,7 +52,7 @@ class Samples:
         )
         kept = {name: plain(table[f"keep:{name}"]) for name in self.keep}
         weights = table["weight"].to_numpy() if "weight" in table.column_names else None
-        return Drawn(table["key"].to_numpy(), vector_matrix(table["vector"]), kept, weights)
+        return Drawn(table["key"].to_numpy(), vector_matrix(table["vector"]), kept, weights, plain(table["id"]))
 
 
 def draw_samples(job: Job, census: Census, domains: Sequence[str]) -> Samples:
@@ -62,7 +62,7 @@ def draw_samples(job: Job, census: Census, domains: Sequence[str]) -> Samples:
         tallies = {name: census.tallies[name] for name in sorted(set(domains).intersection(census.domains[part.key]))}
         item = (part, census.drops.get(part.key, []), tallies)
         if tallies:
-            key = fingerprint(part.key, item[1:], config.keep, config.align.sample_rows, config.align.seed)
+            key = fingerprint(part.key, item[1:], "id", config.keep, config.align.sample_rows, config.align.seed)
             units[f"sample-{key}"] = item
     drawn = job.finish(functools.partial(_draw, job.survey.reader, config), units, data=True)
     if len(domains) == len(census.tallies):
@@ -93,6 +93,7 @@ def _draw(
             if not len(some):
                 continue
             columns = {"key": keys[some], "vector": vector_column(np.take(rows.vectors, some, 0))}
+            columns["id"] = rows.column("id").take(some)
             columns |= {f"keep:{column}": rows.column(column).take(some) for column in config.keep}
             table, start = pa.table(columns | ({} if weights is None else {"weight": weights[some]})), sink.tell()
             with pa.ipc.new_stream(sink, table.schema) as writer:

@@ -21,6 +21,7 @@ class Drawn:
     vectors: np.ndarray
     kept: Mapping[str, pa.Array]
     weights: np.ndarray | None
+    ids: pa.Array | None = None
 
 
 def as_weights(column: pa.Array, name: str) -> np.ndarray:
