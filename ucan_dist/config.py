@@ -1,5 +1,6 @@
 """Every setting, with its default and its meaning, checked on construction."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -214,6 +215,10 @@ class Config(Section):
             if name.casefold() in {role.casefold() for role in roles}:
                 raise ValueError(f'"{name}" names the id, domain or vector, so it cannot also be kept or filtered on')
         return self
+
+    def as_json(self) -> dict[str, Any]:
+        """With infinity as text, which `model_dump` leaves as a float that JSON cannot hold."""
+        return json.loads(self.model_dump_json())
 
     @property
     def carried(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -86,6 +87,7 @@ def test_the_back_test_is_what_the_release_really_gives(release, made):
     assert (back_test.tested_on, back_test.marked, back_test.unknown) == (len(found), True, 0)
     assert back_test.hit_rates.fitted == pytest.approx(np.mean(found))
     assert back_test.hit_rates.fitted > back_test.hit_rates.popularity + 0.1
+    assert f"{back_test.hit_rates.fitted:.3f}" in Path(release.report.page).read_text()
     assert_whole(release, made[0])
 
 

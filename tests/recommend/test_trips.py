@@ -75,6 +75,12 @@ def test_a_table_as_people_save_it_gives_the_same_trips(tmp_path, text):
     assert spelt_out(tmp_path, text) == TRIPS
 
 
+def test_whole_numbers_that_pandas_wrote_with_a_point_are_found(tmp_path):
+    places = pa.table({"id": ["1", "2", "3"], "domain": ["7", "7", "8"], "weight": [1.0] * 3})
+    text = "user,id,domain,split\n5,1.0,7.0,\n5.0,2.0,7.0,\n5,,,\n5,3.0,8.0,test\n"
+    assert spelt_out(tmp_path, text, places) == [("1 2", "3", "", True)]
+
+
 def test_a_named_home_beats_the_domain_with_most_visits(tmp_path):
     text = "user,id,home,split\nann,a1,b,\nann,a2,b,\nann,b1,,\nbo,a1,abroad,\nbo,b1,abroad,test\n"
     assert spelt_out(tmp_path, text) == [("b1", "a1 a2", "", False)]

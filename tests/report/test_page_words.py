@@ -1,6 +1,7 @@
 """What the page says without its script."""
 
 import json
+import math
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -88,10 +89,12 @@ def test_the_change_names_domains_verdicts_and_settings():
     assert "The settings are the same" in Read(facts(now, old)).text["change"]
 
 
-def test_an_infinite_alpha_is_no_change_from_how_a_manifest_holds_it():
-    now, old = (facts({"a": source()}, settings={"align": {"alpha": [6, "inf"]}}) for _ in range(2))
-    old.settings["align"]["alpha"] = [6.0, None]
-    assert "The settings are the same" in Read(replace(now, earlier=old)).text["change"]
+def test_an_infinite_alpha_is_no_change_once_it_has_been_stored():
+    settings = Config(input="in", output="out", align={"alpha": [6, "inf"]}).as_json()
+    stored = json.loads(json.dumps(settings, allow_nan=False))
+    assert Config(**stored).align.alpha == (6, math.inf)
+    now = replace(facts({"a": source()}, settings=settings), earlier=facts({"a": source()}, settings=stored))
+    assert "The settings are the same." in draw_page(now).decode()
 
 
 def test_recall_is_summed_up_by_kind_of_index():

@@ -86,7 +86,9 @@ def test_the_printed_command_reads_the_output(tmp_path, events, capsys):
     assert cli.main([*arguments, "--set", "epochs=1"]) == 0
     command = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("  ucan run"))
     options = cli.parser().parse_args(shlex.split(command)[1:])
-    config = Config.read(None, options.set, input=options.input, output=options.output, keep="kind")
+    config = Config.read(
+        None, options.set, input=options.input, output=options.output, keep="kind", **{"columns.weight": options.weight}
+    )
     found = survey(config.input, config.columns, config.carried)
     (rows,) = found.reader.read(found.parts[0].pieces)
     assert sorted(rows.table.select(["id", "kind", "domain"]).to_pandas().values.tolist()) == sorted(

@@ -44,7 +44,7 @@ def build_release(request: Request, job: Job, name: str) -> None:
     report, page = with_page(request, job, report, shards, alignment)
     manifest = Manifest(
         name=name,
-        settings=config.model_dump(mode="json"),
+        settings=config.as_json(),
         input_fingerprint=job.survey.fingerprint,
         fingerprint=request.fingerprint,
         target=alignment.target,

@@ -18,7 +18,7 @@ def with_page(
     """The finished report, and the page's file. A release that serves well is not lost for want of its page."""
     try:
         earlier = earlier_facts(request.output, request.output.current())
-        facts = Facts(report, job.config.model_dump(mode="json"), shards, alignment.exhibits(), earlier)
+        facts = Facts(report, job.config.as_json(), shards, alignment.exhibits(), earlier)
         return report.model_copy(update={"has_page": True}), {PAGE: draw_page(facts)}
     except Exception as error:
         if debugging():

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ucan_dist.store.hashing import hash_strings
+from ucan_dist.recommend.visits import name_hashes
 from ucan_dist.store.keys import find_sorted, row_keys
 from ucan_dist.store.sampling import log_weights
 
@@ -47,7 +47,7 @@ def gather_catalogue(batches: Iterable[pa.Table], visited: np.ndarray, domains: 
     floors = np.full(len(domains), -np.inf)
     for batch in batches:
         ids, homes, weights = (column.combine_chunks() for column in batch.columns)
-        hashes, priors = hash_strings(ids), log_weights(weights.fill_null(0).to_numpy())
+        hashes, priors = name_hashes(ids), log_weights(weights.fill_null(0).to_numpy())
         codes = pc.index_in(homes, names).to_numpy()
         rows = Catalogue(row_keys(ids, homes), hashes, codes, priors, priors >= floors[codes])
         some.append(rows.only(rows.candidate | _is_in(hashes, visited)))

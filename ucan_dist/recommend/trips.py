@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 from ucan_dist.errors import InputError
 from ucan_dist.recommend.blend import Blend
 from ucan_dist.recommend.catalogue import Catalogue
-from ucan_dist.recommend.visits import ABSENT, Visits
-from ucan_dist.store.hashing import hash_strings, scramble
+from ucan_dist.recommend.visits import ABSENT, Visits, name_hashes
+from ucan_dist.store.hashing import scramble
 from ucan_dist.store.keys import combine, find_sorted
 
 MOST_TRIPS = 40_000
@@ -75,7 +75,7 @@ def rows_visited(visits: Visits, rows: Catalogue, domains: Sequence[str]) -> np.
     """Each visit's row in the catalogue, or -1."""
     found, placed = np.full(len(visits.id), -1), visits.domain != ABSENT
     for some, wanted, have in (
-        (placed, combine(visits.id, visits.domain), rows.key),
+        (placed, combine(visits.id, visits.domain), combine(rows.id, name_hashes(pa.array(domains))[rows.domain])),
         (~placed, visits.id, rows.id),
     ):
         order = have.argsort()
@@ -115,7 +115,7 @@ def find_trips(visits: Visits, found: np.ndarray, rows: Catalogue, domains: Sequ
 
 def _homes(visits: Visits, owners: np.ndarray, places: np.ndarray, users: int, domains: Sequence[str]) -> np.ndarray:
     """The one that the table names, or else the one with most visits that are not held out. -1 if it is no domain."""
-    hashes = hash_strings(pa.array(domains))
+    hashes = name_hashes(pa.array(domains))
     order, named = hashes.argsort(), visits.home != ABSENT
     asked, positions = find_sorted(hashes[order], visits.home)
     votes = np.where(named, len(domains), places)

@@ -10,13 +10,18 @@ from ucan_dist.config import VisitColumns
 from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import plain
 from ucan_dist.store.hashing import fingerprint, hash_strings
-from ucan_dist.store.input.labels import as_names
+from ucan_dist.store.input.labels import as_names, without_point
 from ucan_dist.store.input.tables import PlainTable
 
 MOST_VISITS = 10_000_000
 ABSENT = 0
 """In place of the hash of a value that a row does not have."""
 _DEFAULTS = VisitColumns()
+
+
+def name_hashes(names: pa.Array) -> np.ndarray:
+    """The same for `7` and `7.0`, which is how pandas writes it beside an empty cell."""
+    return hash_strings(without_point(names).fill_null("")) * names.is_valid().to_numpy(zero_copy_only=False)
 
 
 class Visits(NamedTuple):
@@ -70,9 +75,6 @@ class VisitsTable:
                 return pa.nulls(len(batch), pa.string())
             return as_names(plain(batch[self.names[role]]), f'values of "{self.names[role]}" in {self.uri}')
 
-        def hashes(names: pa.Array) -> np.ndarray:
-            return hash_strings(names.fill_null("")) * names.is_valid().to_numpy(zero_copy_only=False)
-
         test = pc.equal(pc.utf8_lower(text("split")), "test").fill_null(False).to_numpy(zero_copy_only=False)
-        user, id, domain, home = (hashes(text(role)) for role in ("user", "id", "domain", "home"))
+        user, id, domain, home = (name_hashes(text(role)) for role in ("user", "id", "domain", "home"))
         return Visits(user, id, domain, home, test)

@@ -1,7 +1,6 @@
 """The section that compares a release with the one before."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -78,7 +77,7 @@ def _step(was: str, now: str) -> str:
 
 
 def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Html:
-    """A URI may hold a password or a signature, so none is ever shown."""
+    """The page may be passed on, so it names no bucket or host."""
     before = dict(_flat(old))
     rows = [
         [code(name), *("a URI" if "://" in text else text for text in (before[name], now))]
@@ -92,7 +91,5 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for name, value in settings.items():
         if isinstance(value, Mapping) and "low" not in value:  # a range is one value
             yield from _flat(value, f"{prefix}{name}.")
-        elif isinstance(value, list):  # a manifest holds an infinite alpha as null
-            yield prefix + name, json.dumps([math.inf if one is None else one for one in value], ensure_ascii=False)
         else:
             yield prefix + name, json.dumps(value, ensure_ascii=False)

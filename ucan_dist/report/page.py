@@ -21,6 +21,7 @@ SECTIONS: tuple[Callable[[Facts], Section | None], ...] = (
     pictures.alphas,
     pictures.baselines,
     pictures.neighbours,
+    running.recommendations,
     running.recall,
     running.rejected,
     running.time,

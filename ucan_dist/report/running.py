@@ -3,12 +3,23 @@
 import re
 from collections import defaultdict
 
+from ucan_dist.report.back_test import findings, hit_rates
 from ucan_dist.report.facts import Facts
-from ucan_dist.report.markup import Section, bar, code, counted, note, table
+from ucan_dist.report.markup import Section, bar, code, counted, note, table, tag
 from ucan_dist.report.opening import domain_link
 from ucan_dist.store.manifest import Shard
 
 MOST_ROWS = 12
+
+
+def recommendations(facts: Facts) -> Section | None:
+    if not (test := facts.report.back_test):
+        return None
+    body, column = [tag("p", " ".join(findings(test)))], f"Hit@{test.k}"
+    if rows := [[way, f"{rate:.3f}", bar(rate)] for way, rate in hit_rates(test).items()]:
+        words = f"The share of held-out trips on which the traveller went to one of the top {test.k}."
+        body += [note(words), table(["Recommended by", column, ""], rows, right=[column])]
+    return Section("trips", "Recommendations on held-out trips", body)
 
 
 def recall(facts: Facts) -> Section:

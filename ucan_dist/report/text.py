@@ -4,7 +4,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from ucan_dist.records import DomainReport, Figures, Report
+from ucan_dist.records import BackTest, DomainReport, Figures, Report
+from ucan_dist.report.back_test import findings, hit_rates
 
 MOST_DOMAINS = 40
 URGENCY = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
@@ -54,6 +55,7 @@ def render(report: Report, full: bool = False) -> str:
         _reasons([(name, one) for name, one in sources if one.verdict != "verified"]),
         _baselines(sources),
         _papers(sources) if full else "",
+        _back_test(report.back_test) if report.back_test else "",
         _footer(report),
     ]
     return "\n\n".join(filter(None, sections))
@@ -134,6 +136,11 @@ def _papers(domains: Sequence[tuple[str, DomainReport]]) -> str:
         if rows
         else ""
     )
+
+
+def _back_test(test: BackTest) -> str:
+    header, rows = ["recommended by", f"hit@{test.k}"], [[way, f"{rate:.3f}"] for way, rate in hit_rates(test).items()]
+    return "\n".join([table(header, rows)] * bool(rows) + textwrap.wrap(" ".join(findings(test)), 120))
 
 
 def _footer(report: Report) -> str:

@@ -43,7 +43,7 @@ def holds_whole_numbers(samples: Sequence[pa.ChunkedArray]) -> bool:
 
 def without_point(column: pa.Array) -> pa.Array:
     """pandas writes the label 1 as `1.0` in a file where any label is missing."""
-    return pc.replace_substring_regex(column, _WHOLE, r"\1")
+    return pc.replace_substring_regex(column, _WHOLE, r"\1") if pc.any(pc.ends_with(column, ".0")).as_py() else column
 
 
 def as_carried(column: pa.Array, field: pa.Field, is_weight: bool, where: str) -> pa.Array:

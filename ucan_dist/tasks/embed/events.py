@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ucan_dist.errors import InputError, listing
 from ucan_dist.store.arrays import plain
@@ -97,7 +96,7 @@ class Events:
 
     def _packed(self, table: pa.Table) -> np.ndarray:
         events, users = np.zeros(len(table), EVENT), table["user"]
-        events["user"] = hash_strings(without_point(users) if pc.any(pc.ends_with(users, ".0")).as_py() else users)
+        events["user"] = hash_strings(without_point(users))
         events["item"] = item_keys(table["id"], table["domain"])
         if "time" in self.columns:
             events["time"] = as_seconds(plain(table["time"]), self.settings.time_format)

@@ -49,9 +49,7 @@ class Embedded:
         if self.domains < 2:
             return None
         aligned = self.output.rstrip("/").removesuffix(".parquet") + "-aligned"
-        return shlex.join(
-            ["ucan", "run", "--input", self.output, "--output", aligned, "--set", "columns.weight=weight"]
-        )
+        return shlex.join(["ucan", "run", "--input", self.output, "--output", aligned, "--weight", "weight"])
 
     def __str__(self) -> str:
         domains = f" in {self.domains:,} domain{'s' * (self.domains > 1)}" if self.domains else ""
