@@ -17,7 +17,7 @@ from ucan_dist.align.sample import UNKNOWN
 from ucan_dist.align.settings import Setting
 from ucan_dist.align.starts import Evidence
 from ucan_dist.device import autocast, seeded
-from ucan_dist.metrics.networks import forward, new_layers
+from ucan_dist.metrics.networks import Adam, forward, new_layers
 
 CHUNK_STEPS = 100
 NOISE_ROWS = 4_096
@@ -83,7 +83,7 @@ class Game:
         self.rate = torch.zeros((), device=self.device)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.step = self.first_step = players[0].state.step if players[0].state else 0
-        self.optimisers = [self._optimiser(network) for network in (self.generator, self.discriminator)]
+        self.optimisers = [Adam(network, 0.5, taken=self.step) for network in (self.generator, self.discriminator)]
         if self.step:
             self._restore([player.state for player in players if player.state])
 
@@ -134,9 +134,9 @@ class Game:
             mapped = generate(self.generator, started, not self.setting.plain, self.sphere)
             seen = torch.cat([mapped.detach(), real], 1).addcmul_(noise, self.noise[:, None, None])
             logits = forward(self.discriminator, seen)[..., 0].float()
-        _descend(
-            self.optimisers[1], (counted * softplus(logits[:, :batch]) + softplus(-logits[:, batch:])).mean(1)
-        )  # L_D
+        losses = (counted * softplus(logits[:, :batch]) + softplus(-logits[:, batch:])).mean(1)  # L_D
+        # A sum leaves each model its own gradient, even beside one that has gone NaN.
+        self.optimisers[1].descend(losses.sum(), self.rate)
 
         with autocast(self.device, self.dtype):
             seen = mapped.addcmul(noise[:batch], self.noise[:, None, None])
@@ -150,7 +150,7 @@ class Game:
         if self.uses_labels and self.our_labels.shape[1]:
             labels = self.our_labels[ours[:, :half]], self.their_labels[theirs]
             losses = losses + self.label_pull * self._label_miss(mapped[:, :half], real, *labels)
-        _descend(self.optimisers[0], losses)
+        self.optimisers[0].descend(losses.sum(), self.rate)
 
         with torch.no_grad():
             torch._foreach_lerp_(self.average, self.generator, 1 if self.setting.plain else 1 - AVERAGING)
@@ -185,23 +185,12 @@ class Game:
                 self._step()  # recorded, not run
         self.graph.replay()
 
-    def _optimiser(self, layers: list[Tensor]) -> torch.optim.Adam:
-        adam = torch.optim.Adam(layers, self.rate, (0.5, 0.999), fused=True, capturable=self.device.type == "cuda")
-        for layer in layers:
-            step = torch.tensor(float(self.step), device=self.device)
-            adam.state[layer] = {
-                "step": step,
-                "exp_avg": torch.zeros_like(layer),
-                "exp_avg_sq": torch.zeros_like(layer),
-            }
-        return adam
-
     def _tensors(self) -> list[Tensor]:
         return [
             tensor
             for adam in self.optimisers
-            for layer, state in adam.state.items()
-            for tensor in (layer, state["exp_avg"], state["exp_avg_sq"])
+            for three in zip(adam.layers, adam.means, adam.squares, strict=True)
+            for tensor in three
         ]
 
     @torch.no_grad()
@@ -223,13 +212,6 @@ def _cumulative(weights: list[Tensor]) -> Tensor:
 
 def _take(rows: Tensor, places: Tensor) -> Tensor:
     return rows.index_select(0, places.flatten()).view(*places.shape, -1)
-
-
-def _descend(optimiser: torch.optim.Optimizer, losses: Tensor) -> None:
-    """A sum leaves each model its own gradient, even beside one that has gone NaN."""
-    optimiser.zero_grad()
-    losses.sum().backward()
-    optimiser.step()
 
 
 def _pairwise_change(before: Tensor, after: Tensor) -> Tensor:

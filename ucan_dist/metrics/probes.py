@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ucan_dist.device import autocast, fast_dtype, seeded
-from ucan_dist.metrics.networks import draw_table, forward, new_layers
+from ucan_dist.metrics.networks import Adam, draw_table, forward, new_layers
 
 FOLD_ROWS = 512
 STUDY_ROWS = 1_536
@@ -99,16 +99,14 @@ def _discriminant(train: Tensor, test: Tensor) -> Tensor:
 def _perceptron(train: Tensor, test: Tensor) -> Tensor:
     generator, device = seeded(0), train.device
     layers = new_layers([train.shape[-1], HIDDEN, 1], len(train), generator, device)
-    optimiser = torch.optim.Adam(layers, 5e-3, fused=True)
+    optimiser = Adam(layers)
     signs = torch.tensor([-1.0, 1.0], device=device).repeat_interleave(BATCH)[:, None]
     train = train.to(fast_dtype(device))
     with torch.enable_grad():
         for picks in torch.randint(STUDY_ROWS, (STEPS, BATCH), generator=generator).to(device):
             with autocast(device, train.dtype):
                 logits = forward(layers, train.index_select(2, picks).flatten(1, 2))
-            optimiser.zero_grad()
-            softplus(signs * logits).mean(1).sum().backward()
-            optimiser.step()
+            optimiser.descend(softplus(signs * logits).mean(1).sum(), 5e-3)
     with torch.no_grad():
         return forward(layers, test.flatten(1, 2)).view(test.shape[:3])
 

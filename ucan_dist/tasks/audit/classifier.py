@@ -4,16 +4,14 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.optim.adamw import adamw
 
 from ucan_dist.device import autocast, best_device, fast_dtype, plain_torch, seeded
-from ucan_dist.metrics.networks import forward, new_layers
+from ucan_dist.metrics.networks import Adam, forward, new_layers
 from ucan_dist.tasks.audit.temporal import new_levels, series_scales, summarise, summary_width
 
 HIDDEN = 256
@@ -32,15 +30,6 @@ MIX_ROWS = 50
 """A domain's mix of labels is shrunk toward the overall mix, which counts as this many rows."""
 EVEN_SHARE = 0.2
 """Of the prior, spread evenly, so that no label is ruled out by being uncommon."""
-_ADAMW: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "weight_decay": DECAY,
-    "fused": True,
-    "amsgrad": False,
-    "maximize": False,
-}
 
 
 @dataclass(frozen=True)
@@ -142,19 +131,14 @@ class Classifier:
         batches = torch.stack([_shuffles(some, steps * BATCH, generator).view(steps, BATCH) for some in studied], 1)
         noises = (NOISE * torch.randn(16 * BATCH, vectors.shape[1], generator=generator)).to(device)
         starts = torch.randint(15 * BATCH, (steps,), generator=generator).tolist()
-        weights, models = self._layers + self._levels, torch.arange(len(studied), device=device)[:, None]
-        moments = [[torch.zeros_like(one) for one in weights] for _ in range(2)]
-        clocks = [torch.zeros((), device=device) for _ in weights]
+        optimiser = Adam(self._layers + self._levels, decay=DECAY)
+        models = torch.arange(len(studied), device=device)[:, None]
         for step, (picks, start) in enumerate(zip(batches.to(device), starts, strict=True)):
             with torch.enable_grad(), autocast(device, dtype):
                 logits = self._logits(vectors, series, picks, slice(None), noises[start : start + BATCH])
                 logits = logits.float() + priors[models, domains[picks]]
                 loss = cross_entropy(logits.flatten(0, 1), targets[picks].flatten())
-            rate = RATE * min(1, (step + 1) / 20) * (1 - step / steps)
-            # The optimiser class would import torch's compiler, which takes longer than a small audit's training.
-            adamw(
-                weights, list(torch.autograd.grad(loss, weights)), moments[0], moments[1], [], clocks, lr=rate, **_ADAMW
-            )
+            optimiser.descend(loss, RATE * min(1, (step + 1) / 20) * (1 - step / steps))
 
 
 def _mixes(domains: np.ndarray, labels: np.ndarray, domain_count: int, label_count: int) -> np.ndarray:

@@ -1,29 +1,20 @@
 """The non-linear probe: one small network for each split, trained as a stack."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.optim.adamw import adamw
 
 from ucan_dist.device import autocast, fast_dtype, seeded
-from ucan_dist.metrics.networks import draw_table, forward, new_layers
+from ucan_dist.metrics.networks import Adam, draw_table, forward, new_layers
 
 HIDDEN = 128
 BATCH = 128
 FEWEST_STEPS, MOST_STEPS = 200, 800
 EPOCHS = 40
 RATE = 1e-2
-ADAMW: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "weight_decay": 0.1,
-    "amsgrad": False,
-    "maximize": False,
-}
+DECAY = 0.1
 
 
 def perceptron_scores(rows: Tensor, codes: Tensor, held: Tensor, seed: int) -> Iterator[Tensor]:
@@ -36,16 +27,12 @@ def perceptron_scores(rows: Tensor, codes: Tensor, held: Tensor, seed: int) -> I
     picks = torch.stack([draw_table(counts[codes] ** -0.5 * ~one, steps * BATCH) for one in held])
     picks = picks[:, torch.randperm(steps * BATCH, generator=generator).to(device)]
     layers = new_layers([rows.shape[1], HIDDEN, len(counts)], len(held), generator, device)
-    # torch's optimiser classes would import its compiler, which takes longer than this training.
-    means, squares = ([torch.zeros_like(layer) for layer in layers] for _ in range(2))
-    taken = [torch.zeros((), device=device) for _ in layers]
-    inputs = rows.to(fast_dtype(device))
+    optimiser, inputs = Adam(layers, decay=DECAY), rows.to(fast_dtype(device))
     for step, batch in enumerate(picks.split(BATCH, 1)):
         with torch.enable_grad(), autocast(device, inputs.dtype):
             logits = forward(layers, inputs.index_select(0, batch.flatten()).unflatten(0, batch.shape))
             loss = cross_entropy(logits.flatten(0, 1), codes[batch].flatten())
-        gradients = [one.contiguous() for one in torch.autograd.grad(loss, layers)]
-        adamw(layers, gradients, means, squares, [], taken, fused=True, lr=RATE * (1 - step / steps), **ADAMW)
+        optimiser.descend(loss, RATE * (1 - step / steps))
     for split, out in enumerate(held):
         shares = forward([layer[split, None] for layer in layers], rows[None, out])[0].log_softmax(1)
         yield (shares - (-shares.expm1()).clamp(min=1e-30).log()).T
