@@ -163,6 +163,7 @@ def test_the_files_of_the_release_in_use_may_be_cut_short_and_removed(laptop, no
 
 def test_sigterm_lets_a_request_finish_and_leaves_no_process(laptop):
     assert_on_loopback(laptop.process)
+    assert titled(laptop.process, "ucan:Front")[0].environ()["HOME"] == os.environ["HOME"]  # with the credentials
     family, body = titled(laptop.process, ""), json.dumps(GOOD).encode()
 
     def is_listening():
