@@ -1,4 +1,4 @@
-"""The three Python calls. Each imports what it needs, so that `load` never pays for torch or Ray."""
+"""`fit`, `run` and `load`. Each imports what it needs, so that `load` never pays for torch or Ray."""
 
 from __future__ import annotations
 
