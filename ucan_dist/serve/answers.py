@@ -18,8 +18,7 @@ def likeness(body: Body) -> Hashable | None:
     if isinstance(body, Search) and body.k <= SMALL:
         return body.id is None, body.k, repr(body.where), body.domain
     if isinstance(body, Recommend) and max(body.k, len(body.ids)) <= SMALL:
-        heaviest = body.weights and max(body.weights)  # a batch's weights are scaled by the largest of them all
-        return body.k, repr(body.where), body.domain, body.taste, body.skip_unknown, repr(heaviest)
+        return body.k, repr(body.where), body.domain, body.taste, body.skip_unknown, body.weights is None
     return None
 
 
