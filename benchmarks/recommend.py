@@ -16,9 +16,8 @@ from measuring import UCAN, best_of, markdown, timed
 import ucan_dist
 from ucan_dist.config import VisitColumns
 from ucan_dist.demo import made_up_cities
-from ucan_dist.recommend.back_test import back_test
+from ucan_dist.recommend.back_test import fit_and_test
 from ucan_dist.recommend.catalogue import MOST_CANDIDATES, gather_catalogue
-from ucan_dist.recommend.fitting import fit_blend
 from ucan_dist.recommend.trips import find_trips, rows_visited
 from ucan_dist.recommend.visits import VisitsTable
 from ucan_dist.store.aligned import vector_matrix
@@ -50,8 +49,7 @@ def quality(data):
             if settings is not None:
                 alignment = ucan_dist.fit(raw, homes, {"category": venues["category"]}, venues["n_users"], **settings)
                 vectors = alignment.transform(raw, homes)
-            blend = fit_blend(trips.only(~trips.test), vectors[order], domains)
-            rates = back_test(trips.only(trips.test), unit_rows(raw)[order], vectors[order], domains, blend)
+            rates = fit_and_test(trips, unit_rows(raw)[order], vectors[order], domains)[1]["hit_rates"]
             figures = {"taste alone": rates.aligned, "default blend": rates.default, "fitted blend": rates.fitted}
             table[label] = {column: f"{value:.3f}" for column, value in figures.items()}
         print(f"{name}: {trips.test.sum():,} trips, popularity {rates.popularity:.3f}, error {rates.gain_error:.3f}")

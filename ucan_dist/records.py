@@ -91,6 +91,8 @@ class BackTest(Record):
     """Those that were used: all, or a sample by user."""
     unknown: int
     """Of those, the visits to ids that the release lacks."""
+    unusable: int
+    """Further rows of the table, which have no user or cannot be read."""
     marked: bool
     """Whether the table said which visits to hold out. If not, the vectors may have been trained on them."""
     k: int

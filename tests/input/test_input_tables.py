@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ucan_dist.errors import InputError
-from ucan_dist.store.input import tables
+from ucan_dist.store.input import plain_table
 from ucan_dist.store.input.labels import as_names
-from ucan_dist.store.input.tables import PlainTable, read_columns
+from ucan_dist.store.input.plain_table import PlainTable
 
 ROWS = [{"user": "007", "item": "a"}, {"user": "8", "item": "b, c"}, {"user": None, "item": "NA"}]
 TEXTS = {
@@ -24,7 +24,7 @@ TEXTS = {
 
 
 def rows_of(uri, names=("user", "item"), **options):
-    batches = read_columns(str(uri), names, **options)
+    batches = PlainTable(str(uri), [*names, *options.get("optional", ())]).read(names, **options)
     texts = ({name: as_names(one[name].combine_chunks(), name) for name in one.column_names} for one in batches)
     return [row for one in texts for row in pa.table(one).to_pylist()]
 
@@ -37,9 +37,9 @@ def test_every_format_gives_the_same_rows(tmp_path, name):
 
 
 def test_parquet_keeps_its_types_and_comes_in_bounded_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_ROWS", 40)
+    monkeypatch.setattr(plain_table, "BATCH_ROWS", 40)
     pq.write_table(pa.table({"User": range(100), "series": [[0.5, 1.5]] * 100}), tmp_path / "a.parquet")
-    batches = list(read_columns(str(tmp_path), ["user"], ["series", "time"]))
+    batches = list(PlainTable(str(tmp_path), ["user", "series", "time"]).read(["user"], ["series", "time"]))
     assert [len(one) for one in batches] == [40, 40, 20]
     assert pa.concat_tables(batches).to_pydict() == {"user": list(range(100)), "series": [[0.5, 1.5]] * 100}
 

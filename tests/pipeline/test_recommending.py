@@ -45,7 +45,7 @@ def by_formula(release, history, within, weights=None):
     places = [rows.index[rows.id == id][0] for id in history]
     turned = np.stack([vectors[row] @ blend.rotations[rows.domain[row]] for row in places])
     taste = np.average(turned, 0, weights) @ blend.rotations[within].T
-    rows["score"] = np.log(rows.n + 1e-12) + vectors @ (
+    rows["score"] = np.log(rows.n + np.exp(-30)) + vectors @ (
         blend.taste * taste / np.linalg.norm(taste) + blend.draws[within]
     )
     return rows[(rows.domain == within) & ~rows.id.isin(history)].sort_values("score", ascending=False)
@@ -106,6 +106,14 @@ def test_without_a_weight_one_id_is_a_search(trained):
         release.recommend(["north-1"], "south", taste=1)
 
 
+def test_a_failed_domain_is_named_when_the_history_is_from_it(release, ucan, monkeypatch):
+    domains = release.report.domains
+    failed = domains | {"lakeside": domains["lakeside"].model_copy(update={"verdict": "failed"})}
+    monkeypatch.setattr(ucan_dist.Release, "report", release.report.model_copy(update={"domains": failed}))
+    for id, warned in (("lakeside-1", True), ("northport-1", False)):
+        assert ("lakeside failed" in ucan("recommend", release.output, id, "--within", "oldtown").err) == warned
+
+
 def test_taste_alone_is_a_cosine(release):
     assert 0.5 < release.recommend(HISTORY, "oldtown", taste=math.inf)[0].score <= 1
 
@@ -139,8 +147,10 @@ def test_new_visits_make_a_new_release_and_wrong_ones_make_none(release, made, t
     visits.write_text("user,id\nann,elsewhere-1\n")
     with pytest.raises(InputError, match="No visit in"):
         ucan_dist.run(settings)
-    visits.write_text("user,id\nann,oldtown-1\nann,oldtown-2\n")
+    assert len(names(output)) == 2  # its finished work waits for the next run
+    visits.write_text("user,id\nann,oldtown-1\nann,oldtown-2\nann,too,many\n,oldtown-3\n")
     back_test = (newer := ucan_dist.run(settings)).report.back_test
+    assert (back_test.visits, back_test.unusable) == (2, 2)
     assert (back_test.fitted_on, back_test.hit_rates, newer.blend.taste) == (0, None, 0.5)
     assert ucan("releases", output, "--keep-newest", 1).code == 0
     assert names(output) == [newer.name]

@@ -11,10 +11,9 @@ from ucan_dist.config import VisitColumns
 from ucan_dist.demo import made_up_events
 from ucan_dist.recommend import trips as trips_module
 from ucan_dist.recommend import visits as visits_module
-from ucan_dist.recommend.back_test import back_test
+from ucan_dist.recommend.back_test import fit_and_test
 from ucan_dist.recommend.blend import Blend
 from ucan_dist.recommend.catalogue import gather_catalogue
-from ucan_dist.recommend.fitting import fit_blend
 from ucan_dist.recommend.trips import Trips, find_trips, rows_visited
 from ucan_dist.recommend.visits import VisitsTable
 from ucan_dist.store.arrays import unit_rows
@@ -75,6 +74,12 @@ def test_a_table_as_people_save_it_gives_the_same_trips(tmp_path, text):
     assert spelt_out(tmp_path, text) == TRIPS
 
 
+def test_a_smaller_file_may_be_the_only_one_with_a_split(tmp_path):
+    (tmp_path / "year.csv").write_text("user,id\n" + "ann,a1\n" * 50)
+    (tmp_path / "next.csv").write_text("user,id,split\nann,b1,test\n")
+    assert VisitsTable(str(tmp_path), VisitColumns()).read().test.sum() == 1
+
+
 def test_whole_numbers_that_pandas_wrote_with_a_point_are_found(tmp_path):
     places = pa.table({"id": ["1", "2", "3"], "domain": ["7", "7", "8"], "weight": [1.0] * 3})
     text = "user,id,domain,split\n5,1.0,7.0,\n5.0,2.0,7.0,\n5,,,\n5,3.0,8.0,test\n"
@@ -127,8 +132,8 @@ def fitted(tmp_path, world, visits):
     pq.write_table(visits, tmp_path / "visits.parquet")
     trips, rows = read(tmp_path / "visits.parquet", world[1])
     vectors, domains = world[2][rows], ["lakeside", "northport", "oldtown"]
-    blend = Blend.from_bytes(fit_blend(trips.only(~trips.test), vectors, domains).to_bytes())
-    return blend, back_test(trips.only(trips.test), vectors, vectors, domains, blend), trips
+    blend, figures = fit_and_test(trips, vectors, vectors, domains)
+    return Blend.from_bytes(blend.to_bytes()), figures["hit_rates"], trips
 
 
 def test_travellers_alone_anchor_domains_that_are_rotated_against_each_other(tmp_path, world):
@@ -138,6 +143,13 @@ def test_travellers_alone_anchor_domains_that_are_rotated_against_each_other(tmp
     rates, unrotated = (fitted(tmp_path, one, visits)[1] for one in (rotated, world))
     assert rates.aligned < 0.6 * unrotated.aligned
     assert rates.fitted > max(rates.popularity + 0.1, unrotated.fitted - 0.04)
+
+
+def test_visits_to_rows_that_have_no_weight_yet_leave_the_blend_much_as_it_is(tmp_path, world):
+    visits, places, vectors = world[0], world[1].take(np.arange(0, len(world[1]), 5)), world[2][::5]
+    new = places.set_column(2, "n", pa.array(places["n"].to_numpy() * (np.arange(len(places)) % 20 > 0)))
+    usual, other = (fitted(tmp_path, (visits, one, vectors), visits)[0] for one in (places, new))
+    assert other.taste == pytest.approx(usual.taste, rel=0.2)
 
 
 def test_fitting_never_sees_the_held_out_trips(tmp_path, world):

@@ -36,7 +36,7 @@ def test_an_exact_shard_gives_the_exact_top_k(tmp_path, kind):
     vectors, weights, numbers = clustered(rng, ROWS), WEIGHTS[kind](rng), np.arange(ROWS)
     shard = weighted_shard(tmp_path, vectors, weights, exact=True, gone=[(100, 900)])
     queries = (clustered(rng, 12) * np.repeat([0, 0.5, 3, 30], 3)[:, None]).astype(np.float32)
-    every = queries @ vectors.T + np.log(weights + 1e-12)
+    every = queries @ vectors.T + np.log(weights + np.exp(-30))
     for where, passing in (({}, True), ({"odd": 1}, numbers % 2 == 1), ({"zip": 7}, numbers % 1000 == 7)):
         allowed = passing & ((numbers < 100) | (numbers >= 900))
         for k in (1, 15, 700):

@@ -86,7 +86,7 @@ def test_false_labels_are_flagged_most_suspicious_first(findings):
 
 
 def test_the_command_gives_the_same_as_json_and_parquet(output, findings, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("ucan_dist.cli.audit.JSON_BATCH", 40)
+    monkeypatch.setattr("ucan_dist.tasks.audit.saving.JSON_BATCH", 40)
     command = ["audit", str(output), "--label", "Category", "-k", "2", "--json", "--to", str(tmp_path / "a.parquet")]
     assert main(command) == 0
     printed = capsys.readouterr()

@@ -18,7 +18,7 @@ from ucan_dist import InputError, cli
 from ucan_dist.config import Config
 from ucan_dist.store.input.survey import survey
 from ucan_dist.tasks.embed import histories, spill, training, walks
-from ucan_dist.tasks.embed.lookup import Lookup
+from ucan_dist.tasks.embed.hash_map import HashMap
 from ucan_dist.tasks.embed.times import as_seconds
 
 QUICK = {"epochs": 1, "dimension": 8}
@@ -68,7 +68,7 @@ def grouped(folder, users, items, times=0.0):
     packed, store, count = np.zeros(len(users), spill.EVENT), spill.Spill(folder / "spill"), max(items) + 1
     packed["user"], packed["item"], packed["time"] = np.array(users, np.uint64) << np.uint64(56), items, times
     store.add(packed)
-    return histories.Histories(store, Lookup(np.arange(count, dtype=np.uint64)), count, folder)
+    return histories.UserHistories(store, HashMap(np.arange(count, dtype=np.uint64)), count, folder)
 
 
 @pytest.mark.parametrize("method", ["histories", "user-item", "item-item"])
@@ -104,7 +104,7 @@ def test_the_printed_command_reads_the_output(tmp_path, events, capsys):
 def test_the_result_depends_on_the_seed_and_not_on_files_or_order(embed, events, tmp_path, monkeypatch, method):
     for module in ("spill", "walks", "events"):
         monkeypatch.setattr(f"ucan_dist.tasks.embed.{module}.BLOCK_ROWS", 500)
-    monkeypatch.setattr("ucan_dist.store.input.tables.BATCH_ROWS", 100)
+    monkeypatch.setattr("ucan_dist.store.input.plain_table.BATCH_ROWS", 100)
     (folder := tmp_path / "mixed").mkdir()
     shuffled = events.sample(frac=1, random_state=1)
     shuffled[:1_000].rename(columns=str.upper).to_csv(folder / "a.csv.gz", sep=";")
@@ -297,6 +297,20 @@ def test_only_its_own_output_is_replaced_and_only_when_asked(events, tmp_path):
     assert output.read_bytes() != before[output][0]
 
 
+def test_the_output_may_not_match_a_pattern_of_events(events, tmp_path):
+    events.to_parquet(tmp_path / "events.parquet")
+    with pytest.raises(InputError, match="within the input"):
+        ucan_dist.embed(tmp_path / "*.parquet", tmp_path / "vectors.parquet")
+
+
+def test_a_column_that_only_a_smaller_file_has_is_not_dropped(events, tmp_path):
+    (tmp_path / "events").mkdir()
+    events[["user", "item"]].to_csv(tmp_path / "events/large.csv", index=False)
+    events[["user", "item"]][:5].assign(domain="a").to_csv(tmp_path / "events/small.csv", index=False)
+    with pytest.raises(InputError, match=r'"domain" is not in .* Other files have it'):
+        ucan_dist.embed(tmp_path / "events", tmp_path / "vectors.parquet")
+
+
 def test_an_interruption_leaves_no_files(events, tmp_path):
     def interrupt(line):
         if line.startswith("Epoch"):
@@ -320,4 +334,4 @@ def test_an_object_store_serves_both_ends(events):
 def test_without_gensim_the_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "gensim", None)
     assert cli.main(["embed", "events.csv", "--output", "out"]) == 2
-    assert "pip install 'ucan-dist[embed]'" in capsys.readouterr().err
+    assert "its embed extra" in capsys.readouterr().err

@@ -87,7 +87,7 @@ def _principal_axes(rows: Tensor) -> Tensor:
         basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
     within = rows @ basis
     axes = basis @ torch.linalg.eigh(within.T @ within).eigenvectors.flip(1)
-    return torch.nn.functional.pad(axes, (0, 1))[:, :2]  # vectors may have a single dimension
+    return axes[:, :2]
 
 
 def _tried(search: Search, domain: str, report: DomainReport) -> list[Tried]:

@@ -1,22 +1,18 @@
 """`ucan audit`."""
 
-import json
 import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from ucan_dist import api
 from ucan_dist.cli.options import Verbs, verb
-from ucan_dist.errors import InputError
 from ucan_dist.report.text import printable, table
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from ucan_dist.store.folder import Folder
 
 SHOWN_ROWS = 50
-JSON_BATCH = 10_000
 
 
 def add(verbs: Verbs) -> None:
@@ -34,17 +30,19 @@ def add(verbs: Verbs) -> None:
 
 def _audit(options: Namespace) -> None:
     from ucan_dist.tasks.audit import audit
+    from ucan_dist.tasks.audit.saving import json_pieces, new_file
     from ucan_dist.tasks.audit.settings import AuditSettings
 
     given = {name: getattr(options, name) for name in ("label", "k", "series", "series_table", "limit")}
     settings = AuditSettings.read(None, options.set, **given)
-    release, destination = api.load(options.output, options.release), options.to and _new_file(options.to)
+    release, save = api.load(options.output, options.release), options.to and new_file(options.to)
     limit = settings.limit or (None if options.json or options.to else SHOWN_ROWS)
     findings = audit(release, progress=_note, limit=limit, **settings.model_dump(exclude={"limit"}))
-    if destination:
-        _write(findings.suspects, *destination)
+    if save:
+        save(findings.suspects)
     if options.json:
-        _print_json(findings.suspects)
+        sys.stdout.writelines(json_pieces(findings.suspects))
+        sys.stdout.flush()
     elif findings.flagged:
         shown = findings.suspects[: settings.limit or SHOWN_ROWS]
         _print_table(shown)
@@ -64,42 +62,3 @@ def _print_table(suspects: "pa.Table") -> None:
         for one in suspects.to_pylist()
     ]
     print(table(["id", "domain", "reported", "probability", "likely"], rows, right=["probability"]), flush=True)
-
-
-def _print_json(suspects: "pa.Table") -> None:
-    """A batch at a time: there may be millions of rows."""
-    sys.stdout.write("[")
-    for first in range(0, len(suspects), JSON_BATCH):
-        sys.stdout.write(
-            ", " * bool(first) + json.dumps(_spelt_out(suspects.slice(first, JSON_BATCH)).to_pylist())[1:-1]
-        )
-    print("]", flush=True)
-
-
-def _spelt_out(suspects: "pa.Table") -> "pa.Table":
-    import pyarrow as pa
-
-    kinds = dict.fromkeys(("id", "domain", "reported"), pa.string()) | {"likely": pa.list_(pa.string())}
-    return suspects.cast(pa.schema([(field.name, kinds.get(field.name, field.type)) for field in suspects.schema]))
-
-
-def _new_file(uri: str) -> tuple["Folder", str]:
-    from ucan_dist.store.folder import Folder, check_reachable
-
-    if not uri.lower().endswith(".parquet"):
-        raise InputError(f'--to writes Parquet, so the name should end in .parquet. Found "{uri}".')
-    parent, slash, name = uri.rpartition("/")
-    check_reachable(parent + slash or ".")
-    folder = Folder.at(parent + slash or ".")
-    if folder.has(name):
-        raise InputError(f"{folder.uri(name)} is already there. Remove it, or give --to another name.")
-    return folder, name
-
-
-def _write(suspects: "pa.Table", folder: "Folder", name: str) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    sink = pa.BufferOutputStream()
-    pq.write_table(suspects, sink, store_schema=False)  # so that readers see plain text, not dictionaries
-    folder.write(name, sink.getvalue())

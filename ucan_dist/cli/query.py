@@ -42,7 +42,7 @@ def add(verbs: Verbs) -> None:
 def _search(options: Namespace) -> None:
     release = api.load(options.output, options.release)
     hits = release.search(options.id, options.within, options.k, _filters(options.where), options.domain)
-    _print_hits(release, hits, options)
+    _print_hits(release, [options.id], hits, options)
 
 
 def _recommend(options: Namespace) -> None:
@@ -59,7 +59,7 @@ def _recommend(options: Namespace) -> None:
     )
     if not release.weight and options.taste is None:
         print("These go by taste alone. To blend in popularity, run with --weight COLUMN.", file=sys.stderr)
-    _print_hits(release, hits, options)
+    _print_hits(release, options.ids, hits, options)
 
 
 def _export(options: Namespace) -> None:
@@ -70,9 +70,10 @@ def _export(options: Namespace) -> None:
     print(printable(options.to))
 
 
-def _print_hits(release: "Release", hits: Sequence["Hit"], options: Namespace) -> None:
-    if release.report.domains[options.within].verdict == "failed":
-        print(f"The alignment of {printable(options.within)} failed its test. See `ucan report`.", file=sys.stderr)
+def _print_hits(release: "Release", asked: Sequence[str], hits: Sequence["Hit"], options: Namespace) -> None:
+    for name in sorted({options.within} | release.domains_of(asked, options.domain)):
+        if release.report.domains[name].verdict == "failed":
+            print(f"The alignment of {printable(name)} failed its test. See `ucan report`.", file=sys.stderr)
     if options.json:
         print(json.dumps([hit._asdict() for hit in hits]))
     else:

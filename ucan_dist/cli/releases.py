@@ -23,16 +23,10 @@ def add(verbs: Verbs) -> None:
     releases.add_argument("--keep-newest", type=int, metavar="N", help="remove older ones, but never the current one")
 
 
-def open_output(uri: str) -> "Output":
-    from ucan_dist.store.folder import check_reachable
+def _report(options: Namespace) -> None:
     from ucan_dist.store.output import Output
 
-    check_reachable(uri)
-    return Output(uri)
-
-
-def _report(options: Namespace) -> None:
-    output = open_output(options.output)
+    output = Output.reached(options.output)
     report = output.report(options.release)
     if options.html is not None:
         _save_page(output, report.release, options.html)
@@ -59,8 +53,9 @@ def _save_page(output: "Output", release: str, file: str) -> None:
 def _releases(options: Namespace) -> None:
     from ucan_dist.store.cleanup import keep_newest
     from ucan_dist.store.history import Entry, history
+    from ucan_dist.store.output import Output
 
-    output = open_output(options.output)
+    output = Output.reached(options.output)
     if options.use is not None:
         output.use(options.use)
     if options.keep_newest is not None:

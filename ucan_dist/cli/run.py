@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ucan_dist import api
 from ucan_dist.cli.options import Verbs, verb
-from ucan_dist.cli.releases import open_output
 from ucan_dist.config import Config
 from ucan_dist.report.text import printable, render
 
@@ -42,9 +41,10 @@ def _run(options: Namespace) -> None:
         print("\n".join(f"{name:<9}{printable(text)}".rstrip() for name, text in dry_run(config).items()))
     else:
         from ucan_dist.pipeline.run import run_pipeline
+        from ucan_dist.store.output import Output
 
         name = run_pipeline(config, options.address, options.fresh)
-        print(render(open_output(config.output).report(name)))
+        print(render(Output(config.output).report(name)))
 
 
 def _demo(options: Namespace) -> None:

@@ -24,6 +24,14 @@ def search_blended(
     shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[str, Any], weight: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scores and rows, best first: k for each query, or all there are. `weight` names the column."""
+    step = max(1, BLOCK_SCORES // max(FIRST_ROWS, 2 * k))
+    blocks = [_search(shard, queries[at : at + step], k, where, weight) for at in range(0, len(queries) or 1, step)]
+    return np.vstack([scores for scores, _ in blocks]), np.vstack([rows for _, rows in blocks])
+
+
+def _search(
+    shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[str, Any], weight: str
+) -> tuple[np.ndarray, np.ndarray]:
     priors, order = shard.by_weight(weight)
     if (allowed := shard.allowed(where)) is not None:
         order = order[allowed[order]]

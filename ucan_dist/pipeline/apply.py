@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ucan_dist.errors import InputError, listing
-from ucan_dist.metrics.drift import staleness
+from ucan_dist.metrics.drift import first_sign
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.rejections import Rejections
 from ucan_dist.pipeline.repeats import Drop
 from ucan_dist.pipeline.scan import Census
 from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
-from ucan_dist.store.aligned import row_groups, to_parquet, vector_column
+from ucan_dist.store.aligned import plain_parquet, row_groups, to_parquet, vector_column
 from ucan_dist.store.arrays import group_rows
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.store.input.reader import Reader
@@ -56,22 +55,11 @@ def apply(job: Job, census: Census, alignment: StoredAlignment, placed: PlacedAl
 
 
 def _check_drift(results: dict[str, Any], reused: str) -> None:
-    """Each domain is judged as a whole, and each part by its directions, since one file may come from a newer model."""
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for result in results.values():
-        for domain, observed in result["observed"].items():
-            totals[domain] += observed
-    findings = [(f'domain "{domain}"', staleness(*observed)) for domain, observed in totals.items()]
-    findings.append(("the input", staleness(*sum(totals.values(), np.zeros(4)))))
-    for result in results.values():
-        _, _, checked, kept = sum(map(np.array, result["observed"].values()), np.zeros(4))
-        findings.append((listing(result["inputs"], 3), staleness(0, 0, checked, kept, least_kept=0.1)))
-    for where, why in findings:
-        if why:
-            raise InputError(
-                f"The vectors seem to come from another embedding model than the one that the alignment in {reused} "
-                f"was fitted on. In {where}, {why}. Nothing was published. Run without align.reuse."
-            )
+    if sign := first_sign([(listing(one["inputs"], 3), one["observed"]) for one in results.values()]):
+        raise InputError(
+            f"The vectors seem to come from another embedding model than the one that the alignment in {reused} "
+            f"was fitted on. {sign} Nothing was published. Run without align.reuse."
+        )
 
 
 def _apply(
@@ -97,9 +85,8 @@ def _apply(
         data, written = to_parquet(table, {domain: len(some) for domain, some in groups.items()})
         files[unit.write(f"{ALIGNED}/{unit.key}-{number}.parquet", data)] = written
     if rejections.reasons:
-        sink = pa.BufferOutputStream()
-        pq.write_table(pa.concat_tables(rejects).sort_by([("file", "ascending"), ("row", "ascending")]), sink)
-        unit.write(f"rejects/{unit.key}.parquet", sink.getvalue())
+        ordered = pa.concat_tables(rejects).sort_by([("file", "ascending"), ("row", "ascending")])
+        unit.write(f"rejects/{unit.key}.parquet", plain_parquet(ordered))
     inputs = list(dict.fromkeys(piece.file.name for piece in part.pieces))[:4]
     return rejections.as_result() | {
         "files": files,

@@ -12,6 +12,7 @@ from ucan_dist.pipeline.scan import scan
 from ucan_dist.pipeline.stored import StoredAlignment
 from ucan_dist.records import BackTest, Ranking, Report, RowCounts
 from ucan_dist.store.domains import order_domains
+from ucan_dist.store.folder import Folder
 from ucan_dist.store.manifest import ALIGNED, MANIFEST, REPORT, Manifest, Shard
 from ucan_dist.store.publishing import objections
 
@@ -45,6 +46,7 @@ def build_release(request: Request, job: Job, name: str) -> None:
     manifest = Manifest(
         name=name,
         settings=config.as_json(),
+        input=Folder.at(config.input).uri(),
         input_fingerprint=job.survey.fingerprint,
         fingerprint=request.fingerprint,
         target=alignment.target,

@@ -1,15 +1,16 @@
 """What a run would do and roughly cost. It reads every column but the vectors, writes nothing, and starts no Ray."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 from ucan_dist.align.search import Search
 from ucan_dist.align.settings import searched_settings
 from ucan_dist.config import Config
+from ucan_dist.cores import usable_cores
 from ucan_dist.errors import listing
 from ucan_dist.pipeline.request import Request
 from ucan_dist.pipeline.scan import add_tallies, tally_rows
+from ucan_dist.report.text import size_in_words
 from ucan_dist.store.domains import order_domains
 from ucan_dist.store.input.survey import Part, Survey
 from ucan_dist.store.patience import patient
@@ -33,21 +34,21 @@ def dry_run(config: Config) -> dict[str, str]:
         target, *sources = order_domains(rows, request.target(rows), f'column "{config.columns.domain}"')
 
     search, total, dimension = Search(searched_settings(config.align), []), sum(rows.values()), survey.reader.dimension
-    files = f"in {survey.files:,} files of {_size(survey.size)}."
+    files = f"in {survey.files:,} files of {size_in_words(survey.size)}."
     largest = (f"{name} ({rows[name]:,})" for name in sorted(rows, key=lambda name: -rows[name]))
     trials = f"{len(search.settings)} settings for each pair, in {len(search.stops)} rounds"
     memory = WORKER_BYTES + 8 * dimension * min(config.index.shard_rows, max(rows.values(), default=0))
     aligned = total * (16 + dimension * (2 if config.dtype == "float16" else 4))
     shards = sum(count * (48 + dimension * (4 if count <= config.index.exact_rows else 1)) for count in rows.values())
-    cores = os.cpu_count() or 1
+    cores = usable_cores()
     return {
         "input": " ".join([f"{total:,} rows of {dimension} dimensions,", files, *survey.notes]),
         "domains": f"{len(rows):,}: {listing(largest, 8)}",
         "pairs": f"{len(sources):,} to fit, into {target}",
         "trials": trials if sources and search.stops else "none",
         "shards": f"{sum(math.ceil(count / config.index.shard_rows) for count in rows.values()):,}",
-        "memory": f"about {_size(memory)} for each CPU in use",
-        "storage": f"about {_size(aligned)} of aligned vectors and {_size(shards)} of shards",
+        "memory": f"about {size_in_words(memory)} for each CPU in use",
+        "storage": f"about {size_in_words(aligned)} of aligned vectors and {size_in_words(shards)} of shards",
         "time": f"about {_duration(_seconds(search, len(sources), total, dimension, cores))} on {cores} CPUs, no GPU",
     }
 
@@ -60,7 +61,7 @@ def _count(survey: Survey, config: Config) -> dict[str, int]:
         batches = reader.read(part.pieces, with_vectors=False)
         return add_tallies((tally_rows(reader, rows, config.keep) for rows in batches), reader)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         return {name: int(one[0] + one[1]) for name, one in add_tallies(pool.map(count, survey.parts), reader).items()}
 
 
@@ -75,11 +76,6 @@ def _seconds(search: Search, pairs: int, rows: int, dimension: int, cores: int) 
         + TRAINING_FIXED_SECONDS * bool(training)
         + (rows * dimension * SECONDS_PER_VALUE + training) / cores
     )
-
-
-def _size(count: float) -> str:
-    power = min(4, max(1, int(math.log10(max(count, 1)) / 3)))
-    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B"
 
 
 def _duration(seconds: float) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ucan_dist.cores import usable_cores
 from ucan_dist.errors import debugging
 
 _TOKEN = secrets.token_hex(32)
@@ -63,11 +64,12 @@ def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Itera
 
             constants = ray._private.ray_constants  # read on import, which the caller may have done long ago
             was, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+            allowed = ray._private.utils.get_num_cpus()  # by a container's limit, but not by affinity
             try:
                 with environment(head):
                     ray.init(
                         "local",
-                        num_cpus=_usable_cpus(ray),
+                        num_cpus=min(max(1, int(allowed)), usable_cores()),
                         include_dashboard=False,
                         runtime_env={"env_vars": workers},
                         _temp_dir=str(scratch),
@@ -81,9 +83,3 @@ def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Itera
     finally:
         if not debugging():
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _usable_cpus(ray: Any) -> int:
-    """Ray heeds a container's limit, but not the CPU affinity that taskset or Slurm has set."""
-    counted = max(1, int(ray._private.utils.get_num_cpus()))
-    return min(counted, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else counted

@@ -6,9 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from ucan_dist.config import Resources
 from ucan_dist.errors import InputError, explaining, unknown
 from ucan_dist.index.plan import cut_runs
@@ -16,7 +13,7 @@ from ucan_dist.pipeline.cluster import Cluster
 from ucan_dist.pipeline.progress import Progress
 from ucan_dist.pipeline.spread import as_dataset
 from ucan_dist.release import Release
-from ucan_dist.store.aligned import AlignedReader, row_groups
+from ucan_dist.store.aligned import AlignedReader, plain_parquet, row_groups
 from ucan_dist.store.arrays import unit_rows
 from ucan_dist.store.folder import Folder, check_reachable
 from ucan_dist.store.hashing import fingerprint
@@ -29,8 +26,8 @@ DONE = "_SUCCESS"
 
 def export(
     release: Release, source: str, within: str, to: str, k: int, where: Mapping[str, Any], address: str | None
-) -> int:
-    """Returns the number of queries. The same export run again writes only the files that are missing."""
+) -> None:
+    """The same export run again writes only the files that are missing."""
     release.check_query(within, k, where)
     if source not in release.domains:
         raise unknown("domain", source, release.domains)
@@ -62,7 +59,6 @@ def export(
         folder.write(DONE, b"")
         rows = sum(run.rows for run in groups)
         progress.summary = f"the top {k} in {within} for {rows:,} rows of {source}"
-    return rows
 
 
 @functools.lru_cache(1)
@@ -85,6 +81,4 @@ def _export(
     rows, vectors = reader.read(item[1])
     ids = rows["id"].combine_chunks()
     hits = release.search_aligned(ids, unit_rows(vectors), source, within, k, where)
-    sink = pa.BufferOutputStream()
-    pq.write_table(hits.set_column(0, "query", ids.take(hits["query"])), sink)
-    folder.write(item[0], sink.getvalue())
+    folder.write(item[0], plain_parquet(hits.set_column(0, "query", ids.take(hits["query"]))))

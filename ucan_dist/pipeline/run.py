@@ -70,8 +70,9 @@ def _build_and_publish(request: Request, name: str, address: str | None, fresh: 
                 publish(output, name, config.limits)
                 progress.summary = f"release {name}"
     except InputError:
-        with contextlib.suppress(OSError):  # the input or the settings must change, so this work leads nowhere
-            remove(output, name)
+        if "apply" not in progress.seconds:  # else the input was sound, and the next run can take over the work on it
+            with contextlib.suppress(OSError):
+                remove(output, name)
         raise
 
 

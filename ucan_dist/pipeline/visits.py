@@ -12,9 +12,8 @@ import safetensors.numpy
 from ucan_dist.errors import InputError
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.stored import PlacedAlignment
-from ucan_dist.recommend.back_test import K, back_test
+from ucan_dist.recommend.back_test import fit_and_test
 from ucan_dist.recommend.catalogue import candidate_count, gather_catalogue
-from ucan_dist.recommend.fitting import FEWEST_TRIPS, fit_blend
 from ucan_dist.recommend.trips import Trips, find_trips, rows_visited
 from ucan_dist.recommend.visits import VisitsTable
 from ucan_dist.records import BackTest
@@ -60,7 +59,8 @@ def _find(reader: Reader, table: VisitsTable, domains: Sequence[str], unit: Unit
         )
     trips = find_trips(visits, found, rows, domains, reader.dimension)
     unit.write(_file(unit.key), trips.to_bytes())
-    return {"visits": len(found), "unknown": int((found < 0).sum()), "marked": bool(visits.test.any())}
+    counts = {"visits": len(found), "unknown": int((found < 0).sum()), "unusable": table.unusable.total()}
+    return counts | {"marked": bool(visits.test.any())}
 
 
 def _fetch(reader: Reader, trips: str, unit: Unit, part: Part) -> None:
@@ -87,16 +87,9 @@ def _fit(placed: PlacedAlignment, key: str, domains: Sequence[str], unit: Unit, 
         fetched = safetensors.numpy.load(unit.folder.read(_file(part)))
         raw[fetched["rows"]] = fetched["vectors"]
     aligned = alignment.transform(raw, pa.array(domains).take(trips.rows.domain))
-    fitting, held_out = trips.only(~trips.test), trips.only(trips.test)
-    blend = fit_blend(fitting, aligned, domains)
+    blend, figures = fit_and_test(trips, unit_rows(raw), aligned, domains)
     unit.write(BLEND, blend.to_bytes())
-    return {
-        "k": K,
-        "fitted_on": len(fitting) if len(fitting) >= FEWEST_TRIPS else 0,
-        "tested_on": len(held_out),
-        "taste": blend.taste,
-        "hit_rates": back_test(held_out, unit_rows(raw), aligned, domains, blend) if len(held_out) else None,
-    }
+    return figures
 
 
 def _file(key: str) -> str:

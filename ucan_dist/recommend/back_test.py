@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ucan_dist.recommend.blend import Blend
+from ucan_dist.recommend.fitting import fit_blend
 from ucan_dist.recommend.trips import Trips
 from ucan_dist.records import HitRates
 
@@ -13,8 +15,23 @@ K = 15
 BLOCK_SCORES = 1 << 22
 
 
-def back_test(trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Sequence[str], blend: Blend) -> HitRates:
-    """`raw` and `aligned` are the catalogue's unit rows."""
+def fit_and_test(
+    trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Sequence[str]
+) -> tuple[Blend, dict[str, Any]]:
+    """The blend, and those fields of a `BackTest` that it gives. `raw` and `aligned` are the catalogue's unit rows."""
+    fitting, held_out = trips.only(~trips.test), trips.only(trips.test)
+    fitted = fit_blend(fitting, aligned, domains)
+    blend = fitted or Blend()
+    return blend, {
+        "k": K,
+        "fitted_on": len(fitting) if fitted else 0,
+        "tested_on": len(held_out),
+        "taste": blend.taste,
+        "hit_rates": _hit_rates(held_out, raw, aligned, domains, blend) if len(held_out) else None,
+    }
+
+
+def _hit_rates(trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Sequence[str], blend: Blend) -> HitRates:
     ways = {
         "popularity": (aligned, Blend(0)),
         "raw": (raw, Blend(math.inf)),
@@ -22,13 +39,13 @@ def back_test(trips: Trips, raw: np.ndarray, aligned: np.ndarray, domains: Seque
         "default": (aligned, Blend()),
         "fitted": (aligned, blend),
     }
-    found = {name: hits(trips, vectors, domains, one) for name, (vectors, one) in ways.items()}
+    found = {name: _hits(trips, vectors, domains, one) for name, (vectors, one) in ways.items()}
     gains = found["fitted"].astype(float) - found["popularity"]
     error = float(gains.std() / math.sqrt(len(gains)))
     return HitRates(**{name: float(one.mean()) for name, one in found.items()}, gain_error=error)
 
 
-def hits(trips: Trips, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
+def _hits(trips: Trips, vectors: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
     """For each trip, whether the blend's top K among the destination's candidates has a row that was visited."""
     tastes, found = trips.tastes(vectors, domains, blend), np.zeros(len(trips), bool)
     for domain in np.unique(trips.destination):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ucan_dist.recommend.visits import name_hashes
+from ucan_dist.store.arrays import ranks_in_order
 from ucan_dist.store.keys import find_sorted, row_keys
 from ucan_dist.store.sampling import log_weights
 
@@ -60,7 +61,7 @@ def _thinned(some: Sequence[Catalogue], visited: np.ndarray, most: int, floors: 
     """Raises `floors` to what a row must now weigh to be a candidate."""
     rows = Catalogue(*map(np.concatenate, zip(*some, strict=True)))
     rows = rows.only(np.lexsort((rows.key, -rows.prior, rows.domain)))
-    ranks = np.arange(len(rows.key)) - np.searchsorted(rows.domain, rows.domain)
+    ranks = ranks_in_order(rows.domain)
     floors[rows.domain[ranks == most - 1]] = rows.prior[ranks == most - 1]
     return rows._replace(candidate=ranks < most).only((ranks < most) | _is_in(rows.id, visited))
 

@@ -1,6 +1,7 @@
 """Fitting the blend: a conditional logit of which of a domain's popular rows each traveller went to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ucan_dist.recommend.anchors import fit_rotations
 from ucan_dist.recommend.blend import DEFAULT_TASTE, Blend
 from ucan_dist.recommend.catalogue import FEWEST_CANDIDATES
 from ucan_dist.recommend.trips import Trips
+from ucan_dist.store.sampling import NO_WEIGHT
 
 FEWEST_TRIPS = 50
 FOLDS = 4
@@ -32,10 +34,14 @@ class _Choices(NamedTuple):
     """(trips, rows). A trip with n visits counts for sqrt(n), since they are not independent."""
 
 
-def fit_blend(trips: Trips, vectors: np.ndarray, domains: Sequence[str]) -> Blend:
-    """`vectors` are the catalogue's, aligned. With too few trips, the default blend."""
-    if len(trips) < FEWEST_TRIPS:
-        return Blend()
+def fit_blend(trips: Trips, vectors: np.ndarray, domains: Sequence[str]) -> Blend | None:
+    """`vectors` are the catalogue's, aligned. None if there are too few trips."""
+    # A row with no weight yet, such as a new one, says nothing of what popularity is worth.
+    weighed = trips.rows.candidate & (trips.rows.prior > NO_WEIGHT)
+    trips = replace(trips, rows=trips.rows._replace(candidate=weighed))
+    destinations = np.intersect1d(trips.destination, trips.rows.domain[weighed])
+    if np.isin(trips.destination, destinations).sum() < FEWEST_TRIPS:
+        return None
 
     def anchored(some: Trips) -> Blend:
         return Blend(rotations={domains[number]: one for number, one in fit_rotations(some, vectors).items()})
@@ -47,7 +53,7 @@ def fit_blend(trips: Trips, vectors: np.ndarray, domains: Sequence[str]) -> Blen
         for domain in np.unique(trips.destination[inside]):
             going = inside[trips.destination[inside] == domain]
             tastes[going] = blend.arriving(tastes[going], domains[domain])
-    choices = [_choices(trips, vectors, tastes, int(domain)) for domain in np.unique(trips.destination)]
+    choices = [_choices(trips, vectors, tastes, int(domain)) for domain in destinations]
     (_, taste), _ = _logit(choices, None)
     (popularity, taste), draws = _logit(choices, TRUST * taste)
     named = {domains[one.domain]: draw / popularity for one, draw in zip(choices, draws, strict=True)}

@@ -1,5 +1,6 @@
 """The visits table, read into hashes. A table too large to hold is sampled by user."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import plain
 from ucan_dist.store.hashing import fingerprint, hash_strings
 from ucan_dist.store.input.labels import as_names, without_point
-from ucan_dist.store.input.tables import PlainTable
+from ucan_dist.store.input.plain_table import PlainTable
 
 MOST_VISITS = 10_000_000
 ABSENT = 0
@@ -38,27 +39,30 @@ class Visits(NamedTuple):
 
 
 class VisitsTable:
-    """Opening it checks the columns, and reads no more than the start of one file."""
+    """Opening it checks the columns of its largest file. Any file may have one of the optional columns."""
 
     def __init__(self, uri: str, columns: VisitColumns) -> None:
         self.uri, self.names = uri, columns.model_dump()
         self.table = PlainTable(uri, [*self.names.values(), "item"])
         layout = self.table.layout()
-        if columns.id == _DEFAULTS.id and self.table.find(layout, "item"):  # as in the events that `embed` reads
+        if columns.id == _DEFAULTS.id and layout.find("item"):  # as in the events that `embed` reads
             self.names["id"] = "item"
-        for role, name in list(self.names.items()):
-            if not self.table.find(layout, name):
-                if role in ("user", "id") or name != getattr(_DEFAULTS, role):
-                    raise layout.missing(name, f"Set visit_columns.{role} to one of these.")
-                del self.names[role]
+        self.needed = [self.names["user"], self.names["id"]]
+        for role, name in self.names.items():
+            wanted = name in self.needed or (name != getattr(_DEFAULTS, role) and not self.table.any_has([name]))
+            if wanted and not self.table.find(layout, name):
+                raise layout.missing(name, f"Set visit_columns.{role} to one of these.")
+        self.unusable: Counter[str] = Counter()
+        """By reason, once it has been read."""
         self.fingerprint = fingerprint(self.table.folder.uri(), self.names, [one.identity for one in self.table.files])
 
     def read(self) -> Visits:
         """Of the users whose hashes are the lowest, so that the order of files and rows does not matter."""
         some: list[Visits] = []
         highest, held = np.uint64(2**64 - 1), 0
-        for batch in self.table.read(list(dict.fromkeys(self.names.values())), advice="Give it to every file."):
+        for batch in self.table.read(self.needed, list(self.names.values()), "Other files have it.", self.unusable):
             visits = self._hashed(batch)
+            self.unusable["no user"] += int((visits.user == ABSENT).sum())
             some.append(visits.only((visits.user != ABSENT) & (visits.user <= highest)))
             held += len(some[-1].user)
             while held > MOST_VISITS:
@@ -71,7 +75,7 @@ class VisitsTable:
 
     def _hashed(self, batch: pa.Table) -> Visits:
         def text(role: str) -> pa.Array:
-            if role not in self.names:
+            if self.names[role] not in batch.column_names:
                 return pa.nulls(len(batch), pa.string())
             return as_names(plain(batch[self.names[role]]), f'values of "{self.names[role]}" in {self.uri}')
 

@@ -62,12 +62,12 @@ class Release:
         locate = functools.partial(local_path, self.folder, self.manifest, copy=resident)
         held = Held({} if elsewhere else self.manifest.shards, locate)
         ask = elsewhere(self.manifest) if elsewhere else held.ask
-        lookup = Lookup(self.manifest, ask, locate)
-        self._queries = Queries(self.manifest, lookup, ask)
+        self._lookup = Lookup(self.manifest, ask, locate)
+        self._queries = Queries(self.manifest, self._lookup, ask)
         if resident:
             self.manifest.check_sizes(self.folder)
             _ = self.report, self.blend, self._alignment_files
-            lookup.open_all()
+            self._lookup.open_all()
             held.open_all(self.weight)
 
     def __repr__(self) -> str:
@@ -123,10 +123,13 @@ class Release:
         return _table(self._by_vector(as_matrix(vectors), domain, within, k, where))
 
     def search_aligned(
-        self, ids: pa.Array, vectors: np.ndarray, domain: str, within: str, k: int, where: Where = None
+        self, ids: Sequence[str | int], vectors: ArrayLike, domain: str, within: str, k: int, where: Where = None
     ) -> pa.Table:
         """`search_many` for rows of `domain` whose aligned vectors are at hand."""
-        return _table(self._queries.by_vector(vectors, ids, domain, within, k, where))
+        matrix, names = as_matrix(vectors), as_ids(ids)
+        if matrix.shape != (shape := (len(names), self.manifest.dimension)):
+            raise InputError(f"These ids need aligned vectors of the shape {shape}. Found {matrix.shape}.")
+        return _table(self._queries.by_vector(matrix, names, domain, within, k, where))
 
     def recommend(
         self,
@@ -164,6 +167,11 @@ class Release:
         """`recommend` for many customers, as a table like that of `search_many`."""
         checked, blend = Histories.of(histories, weights), self._blend_with(taste)
         return _table(self._queries.by_history(checked, blend, within, k, where, domain, skip_unknown))
+
+    def domains_of(self, ids: Sequence[str | int], domain: str | None = None) -> set[str]:
+        """The domains that these rows are in. Unknown ids are passed over."""
+        homes = self._lookup.find(as_ids(ids), domain, skip_unknown=True)[1]
+        return {self.domains[home] for home in homes[homes >= 0]}
 
     def check_query(self, within: str, k: int, where: Where) -> None:
         self._queries.check(within, 1, k, where)

@@ -14,7 +14,7 @@ from ucan_dist.index.lookup import Lookup, equal_runs
 from ucan_dist.index.search import merge_hits
 from ucan_dist.recommend.blend import Blend
 from ucan_dist.recommend.histories import Histories, among
-from ucan_dist.store.arrays import as_name
+from ucan_dist.store.arrays import as_name, ranks_in_order
 from ucan_dist.store.manifest import Manifest
 
 Where = Mapping[str, Any] | None
@@ -132,9 +132,9 @@ class Queries:
         query, ids, scores = self._hits(queries, goals, depths, where or {}, weight)
         if left:
             kept = np.flatnonzero(~among(ids, query, *left))
-            kept = kept[_ranks(query[kept]) <= k]
+            kept = kept[ranks_in_order(query[kept]) < k]
             query, ids, scores = query[kept], ids.take(kept), scores[kept]
-        return Answer(query, _ranks(query), ids, scores if weight else np.minimum(scores, 1))
+        return Answer(query, 1 + ranks_in_order(query), ids, scores if weight else np.minimum(scores, 1))
 
     def _hits(
         self, queries: np.ndarray, goals: np.ndarray, depths: np.ndarray, where: Mapping[str, Any], weight: str | None
@@ -157,9 +157,3 @@ class Queries:
         query, scores = np.concatenate(owners), np.concatenate([scores.ravel() for scores, _ in found])
         order = query.argsort(kind="stable")
         return query[order], pa.concat_arrays([ids for _, ids in found]).take(order), scores[order]
-
-
-def _ranks(query: np.ndarray) -> np.ndarray:
-    """From 1 for each query."""
-    counts = np.bincount(query)
-    return np.arange(1, len(query) + 1) - (counts.cumsum() - counts).repeat(counts)

@@ -1,4 +1,4 @@
-"""The sections on the run itself: index recall, rejected rows and time."""
+"""The sections about the run rather than the maps: the back-test, index recall, rejected rows and time."""
 
 import re
 from collections import defaultdict
@@ -7,6 +7,7 @@ from ucan_dist.report.back_test import findings, hit_rates
 from ucan_dist.report.facts import Facts
 from ucan_dist.report.markup import Section, bar, code, counted, note, table, tag
 from ucan_dist.report.opening import domain_link
+from ucan_dist.report.text import size_in_words
 from ucan_dist.store.manifest import Shard
 
 MOST_ROWS = 12
@@ -48,8 +49,7 @@ def rejected(facts: Facts) -> Section:
         return Section("rejected", "Rejected rows", [note(f"None of the {counted(report.rows.read, 'row')} read.")])
     most = max(report.rejected.values())
     rows = [
-        # A file that was read by a signed URL has the signature in its name.
-        [reason, f"{count:,}", bar(count / most), report.rejected_examples.get(reason, "").partition("?")[0]]
+        [reason, f"{count:,}", bar(count / most), report.rejected_examples.get(reason, "")]
         for reason, count in list(report.rejected.items())[:MOST_ROWS]
     ]
     share, limit = 100 * report.rows.rejected / report.rows.read, 100 * facts.settings["limits"]["rejected"]
@@ -61,12 +61,9 @@ def rejected(facts: Facts) -> Section:
 def time(facts: Facts) -> Section:
     seconds, traffic, rows = facts.report.seconds, facts.report.traffic, []
     for stage, spent in seconds.items():
-        moved = [_size(traffic[stage].read), _size(traffic[stage].written)] if stage in traffic else ["", ""]
+        one = traffic.get(stage)
+        moved = [size_in_words(one.read), size_in_words(one.written)] if one else ["", ""]
         rows.append([stage, f"{spent:,.1f}", bar(spent / (max(seconds.values()) or 1)), *moved])
     words = f"{sum(seconds.values()):,.1f} seconds in all. Work that an earlier run had finished takes none."
     stages = table(["Stage", "Seconds", "", "Read", "Written"], rows, right=["Seconds", "Read", "Written"])
     return Section("time", "Time per stage", [note(words), stages])
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -1,5 +1,6 @@
 """A release's report as text for a terminal."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -21,6 +22,11 @@ def printable(text: str) -> str:
         one if one.isprintable() or one == "\N{NO-BREAK SPACE}" else one.encode("unicode_escape").decode()
         for one in text
     )
+
+
+def size_in_words(count: float) -> str:
+    power = min(4, max(1, int(math.log10(max(count, 1)) / 3)))
+    return f"{count / 1000**power:.1f} {'kMGT'[power - 1]}B"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> str:

@@ -16,7 +16,6 @@ from ucan_dist.pipeline.cluster import Cluster
 from ucan_dist.pipeline.embedded import environment
 from ucan_dist.serve import access
 from ucan_dist.serve.settings import Settings
-from ucan_dist.store.folder import check_reachable
 from ucan_dist.store.output import Output
 
 APPLICATION = "ucan"
@@ -34,8 +33,7 @@ def run(settings: Settings, host: str, port: int, address: str | None, say: Call
     access.check_address(host)
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise InputError("Serving needs Ray Serve and FastAPI. Install ucan-dist with its serve extra.")
-    check_reachable(settings.output)
-    output = Output(settings.output)
+    output = Output.reached(settings.output)
     if output.current() is None:
         output.open()  # which says so
     address = address or os.environ.get("RAY_ADDRESS")
@@ -74,6 +72,7 @@ def _serve(settings: Settings, host: str, port: int, say: Callable[[str], None])
     from ucan_dist.serve.app import build
     from ucan_dist.serve.sockets import http_address
 
+    was_running = bool(serve.status().proxies)
     serve.start("Disabled" if settings.listen else "EveryNode", {"host": host, "port": port})
     host, port = http_address()  # those of a Serve that was running already, if one was
     access.check_address(host)
@@ -81,7 +80,7 @@ def _serve(settings: Settings, host: str, port: int, say: Callable[[str], None])
         raise InputError(f'The cluster already serves an application "{APPLICATION}". Stop that one first.')
     with contextlib.ExitStack() as exits:
         if not settings.listen:
-            exits.callback(_leave_cluster, serve)
+            exits.callback(_leave_cluster, serve, was_running)
         try:
             fronts = serve.run(build(settings), name=APPLICATION, route_prefix=None if settings.listen else "/")
         except RuntimeError as error:
@@ -92,9 +91,9 @@ def _serve(settings: Settings, host: str, port: int, say: Callable[[str], None])
         _tell_news(fronts, f"http://{build_address(host, port)}", say)
 
 
-def _leave_cluster(serve: Any) -> None:
+def _leave_cluster(serve: Any, was_running: bool) -> None:
     serve.delete(APPLICATION)
-    if not serve.status().applications:
+    if not was_running and not serve.status().applications:
         serve.shutdown()
 
 

@@ -25,6 +25,12 @@ def vector_matrix(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
 
 
+def plain_parquet(table: pa.Table) -> pa.Buffer:
+    """A file's bytes, for any other table. Readers see dictionary-encoded columns as plain ones."""
+    pq.write_table(table, sink := pa.BufferOutputStream(), store_schema=False)
+    return sink.getvalue()
+
+
 def to_parquet(table: pa.Table, sizes: Mapping[str, int]) -> tuple[pa.Buffer, list[tuple[str, int]]]:
     """A file's bytes and each row group's domain and rows. The table is in the order of `sizes`, rows by domain.
 

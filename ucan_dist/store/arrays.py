@@ -122,6 +122,19 @@ def as_domains(domains: Any, rows: int) -> pa.Array:
     return names
 
 
+def ranks_in_order(codes: np.ndarray) -> np.ndarray:
+    """For each of sorted whole numbers from 0 up, how many before it are equal."""
+    counts = np.bincount(codes)
+    return np.arange(len(codes)) - (counts.cumsum() - counts).repeat(counts)
+
+
+def ranks_within(codes: np.ndarray) -> np.ndarray:
+    """The same for numbers in any order."""
+    order, ranks = np.argsort(codes, kind="stable"), np.empty(len(codes), np.int64)
+    ranks[order] = ranks_in_order(codes[order])
+    return ranks
+
+
 def group_rows(names: pa.Array) -> dict[str, np.ndarray]:
     """The row numbers, rising, of each distinct name, in the order of the names."""
     if not len(names):

@@ -96,6 +96,16 @@ class Folder:
         with ThreadPoolExecutor(THREADS) as pool:
             return list((map if self.is_local else pool.map)(lambda span: self.read(*span), spans))
 
+    def check_writable(self) -> None:
+        """Before long work whose result is to go here."""
+        trial = f".{uuid.uuid4().hex}.partial"
+        try:
+            self.write(trial, b"")
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.uri()}: {error.strerror or error}.") from None
+        with contextlib.suppress(PermissionError):  # a bucket may allow writing alone
+            self.remove([trial])
+
     def read_if_there(self, name: str) -> bytes | None:
         try:
             return self.read(name)

@@ -72,6 +72,8 @@ class Manifest(Record):
     format: int = FORMAT
     name: str
     settings: dict[str, Any]
+    input: str | None = None
+    """With an absolute path, where the settings may have a relative one."""
     input_fingerprint: str
     fingerprint: str
     """Of the input and of every setting that shapes the result."""

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from ucan_dist.errors import InputError, UcanError, unknown
 from ucan_dist.records import Report
-from ucan_dist.store.folder import Folder
+from ucan_dist.store.folder import Folder, check_reachable
 from ucan_dist.store.lease import HEARTBEAT, is_alive
 from ucan_dist.store.manifest import MANIFEST, REPORT, Damaged, Manifest, damaged, read_manifest
 
@@ -35,6 +35,12 @@ class Output:
 
     def __init__(self, uri: str) -> None:
         self.folder = Folder.at(uri)
+
+    @classmethod
+    def reached(cls, uri: str) -> "Output":
+        """For a URI that a user has just given, whose store may be misnamed."""
+        check_reachable(uri)
+        return cls(uri)
 
     def release(self, name: str) -> Folder:
         return self.folder / "releases" / name

@@ -9,6 +9,9 @@ import pyarrow as pa
 from ucan_dist.errors import InputError
 from ucan_dist.store.hashing import scramble
 
+NO_WEIGHT = -30
+"""Stands for the log of a weight of 0."""
+
 Tally = tuple[float, float, float, float]
 """Of one domain: rows without a label, rows with one, and the total priority of each of the two."""
 
@@ -37,8 +40,7 @@ def as_weights(column: pa.Array, name: str) -> np.ndarray:
 
 
 def log_weights(weights: np.ndarray) -> np.ndarray:
-    """Float32, and finite for a weight of 0."""
-    return np.log(np.maximum(weights, 1e-12)).astype(np.float32)
+    return np.maximum(np.log(weights + 1e-300), NO_WEIGHT).astype(np.float32)
 
 
 def has_label(kept: Iterable[pa.Array], rows: int) -> np.ndarray:

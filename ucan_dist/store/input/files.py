@@ -19,6 +19,7 @@ FORMATS = {
     "npy": "npy",
 }
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
+STRAY_BYTES = 1 << 20
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PROSE = re.compile(r"(readme|licen[cs]e|notice|changelog|notes|requirements)(\.txt)?", re.IGNORECASE)
 _PARQUET_ENDING = re.compile(r"(\.(snappy|gz|gzip|zst|zstd|lz4|br))?\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
@@ -46,6 +47,11 @@ class InputFile:
     @property
     def format(self) -> str:
         return FORMATS[self.suffix]
+
+    @property
+    def may_be_stray(self) -> bool:
+        """Such as `config.json`. Any other suffix promises a table, and a large file is no note."""
+        return self.suffix in ("json", "txt") and self.size <= STRAY_BYTES
 
     @property
     def identity(self) -> list[object]:

@@ -24,7 +24,6 @@ from ucan_dist.store.patience import patient
 PART_BYTES = 64 << 20
 FILE_COST = 256 << 10
 """Opening a file is worth about this many bytes of reading."""
-STRAY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,7 @@ def _has_vectors(reader: Reader, file: InputFile) -> bool:
         with blaming(reader.folder, file):
             return reader.layout(Piece(file)).has_vectors()
     except InputError:
-        # Any other suffix promises a table, and a large file is no note: these are damaged rather than stray.
-        return file.suffix not in ("json", "txt") or file.size > STRAY_BYTES
+        return not file.may_be_stray  # and so is damaged
 
 
 @patient

@@ -3,6 +3,7 @@
 The files are memory-mapped, so that a table of any size, in any order, is joined in little private memory.
 """
 
+from collections import Counter
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -14,9 +15,10 @@ from ucan_dist.config import Columns
 from ucan_dist.errors import InputError
 from ucan_dist.release import Release
 from ucan_dist.store.arrays import plain
+from ucan_dist.store.folder import Folder
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.input.labels import as_names
-from ucan_dist.store.input.tables import read_columns
+from ucan_dist.store.input.plain_table import PlainTable
 from ucan_dist.store.input.vectors import as_lists, is_text, lengths, list_item
 from ucan_dist.store.keys import row_keys
 from ucan_dist.tasks.audit.settings import MAX_SERIES_STEPS, AuditSettings
@@ -29,10 +31,11 @@ class SeriesTable:
     """Matches by id and domain, or by id alone if the table has no domain column."""
 
     def __init__(self, release: Release, settings: AuditSettings) -> None:
-        self.uri = settings.series_table or release.manifest.settings["input"]
+        self.uri = settings.series_table or release.manifest.input or release.manifest.settings["input"]
         self.steps, self.channels = 0, len(settings.series)
         """The length of the longest series, and the number of columns."""
         self._by_domain: bool | None = None
+        self._output = Folder.at(release.output)
         with TemporaryFile() as values, TemporaryFile() as spans, TemporaryFile() as index:
             self._copy(settings, Columns(**release.manifest.settings["columns"]), values, spans, index)
             if self.steps < 2:
@@ -73,7 +76,8 @@ class SeriesTable:
         id, domain = settings.columns.id or columns.id, settings.columns.domain or columns.domain
         needed = [id, *settings.series] + [domain] * bool(settings.columns.domain)
         rows = written = 0
-        for table in read_columns(self.uri, needed, [domain], ADVICE):
+        rejected = None if settings.series_table else Counter[str]()  # the run has set such rows of its input aside
+        for table in PlainTable(self.uri, [*needed, domain], self._output).read(needed, [domain], ADVICE, rejected):
             if self._by_domain not in (None, domain in table.column_names):
                 raise InputError(f'Some files of {self.uri} have the column "{domain}", and some do not.')
             self._by_domain = domain in table.column_names

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ucan_dist.cores import usable_cores
 from ucan_dist.errors import InputError, listing
 from ucan_dist.release import Release
 from ucan_dist.store.input.labels import as_names
@@ -46,7 +47,7 @@ class LabelledRows:
 
     def each(self, work: Callable[[pa.Table], T], columns: Sequence[str] = ("id", "domain", "vector")) -> Iterator[T]:
         """`work` on each piece, in order, on a few threads. A piece has `columns`, and `label` as text, never null."""
-        threads = min(pa.cpu_count(), MOST_THREADS)
+        threads = min(usable_cores(), MOST_THREADS)
         begun: deque[Future[T]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for piece in self._pieces:

@@ -16,7 +16,7 @@ from ucan_dist.store.aligned import vector_column
 from ucan_dist.store.hashing import fingerprint
 from ucan_dist.tasks.embed.destination import Destination
 from ucan_dist.tasks.embed.events import Events
-from ucan_dist.tasks.embed.histories import Corpus, Histories
+from ucan_dist.tasks.embed.histories import Corpus, UserHistories
 from ucan_dist.tasks.embed.item_table import ItemTable
 from ucan_dist.tasks.embed.settings import Embedding
 from ucan_dist.tasks.embed.spill import Spill, scratch_folder
@@ -45,7 +45,7 @@ def embed(
     """
     chosen = Embedding.checked(settings)
     if find_spec("gensim") is None:
-        raise InputError("Embedding needs gensim. Install the extra: pip install 'ucan-dist[embed]'")
+        raise InputError("Embedding needs gensim. Install ucan-dist with its embed extra.")
     destination = Destination(str(output))
     for uri in filter(None, (events, items)):
         destination.check_outside(str(uri))
@@ -93,13 +93,13 @@ def _embedded(
     settings, spill = events.settings, Spill(scratch / "events")
     vocabulary = choose_items(events.read(spill), table, settings)
     say(f"Read {events.rows:,} events")
-    histories = Histories(spill, vocabulary.codes, len(vocabulary.items), scratch)
+    histories = UserHistories(spill, vocabulary.codes, len(vocabulary.items), scratch)
     if not histories.length:
         raise InputError(
             f"No user in {events.uri} has events with two different items, so nothing shows which items go together. "
             "Check that columns.user names the user rather than the event."
         )
-    destination.check_writable()
+    destination.folder.check_writable()
     corpus: Corpus = histories
     if settings.method != "histories":
         corpus = Walks(histories, settings.method == "item-item", settings.walk_length, scratch)
@@ -130,7 +130,7 @@ def _embedded(
 
 
 def _notes(
-    events: Events, table: ItemTable | None, vocabulary: Vocabulary, histories: Histories, threads: int
+    events: Events, table: ItemTable | None, vocabulary: Vocabulary, histories: UserHistories, threads: int
 ) -> list[str]:
     notes, columns = [], events.settings.columns
     for role, name in events.columns.items():

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
-import uuid
+import re
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.utils import glob_translate
 
 from ucan_dist.errors import InputError, listing
 from ucan_dist.store.aligned import to_parquet
@@ -34,7 +35,9 @@ class Destination:
 
     def check_outside(self, uri: str) -> None:
         other = Folder.at(uri)
-        if other.fs == self.folder.fs and f"{self.folder.path(self.name)}/".startswith(f"{other.root}/"):
+        path, patterns = self.folder.path(self.name), (other.root, f"{other.root}/**")
+        inside = f"{path}/".startswith(f"{other.root}/") or any(re.match(glob_translate(one), path) for one in patterns)
+        if other.fs == self.folder.fs and inside:
             raise InputError(f"The output {self.uri} is within the input {uri}. Write it somewhere else.")
 
     def earlier(self) -> dict[str, Any] | None:
@@ -47,15 +50,6 @@ class Destination:
         with contextlib.suppress(pa.ArrowException, OSError, KeyError), self.folder.open(self.name) as file:
             return json.loads((pq.read_schema(file).metadata or {})[MARK])
         raise InputError(f"{self.folder.uri(self.name)} exists, and ucan embed did not write it. Name another output.")
-
-    def check_writable(self) -> None:
-        trial = f".{uuid.uuid4().hex}.partial"
-        try:
-            self.folder.write(trial, b"")
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.uri}: {error.strerror or error}.") from None
-        with contextlib.suppress(PermissionError):  # a bucket may allow writing alone
-            self.folder.remove([trial])
 
     def write(self, table: pa.Table, noted: dict[str, Any]) -> None:
         table = table.replace_schema_metadata({MARK: json.dumps(noted)})

@@ -10,7 +10,7 @@ from ucan_dist.errors import InputError, listing
 from ucan_dist.store.arrays import plain
 from ucan_dist.store.hashing import hash_strings, scramble
 from ucan_dist.store.input.labels import as_names, without_point
-from ucan_dist.store.input.tables import PlainTable
+from ucan_dist.store.input.plain_table import PlainTable
 from ucan_dist.tasks.embed.settings import Embedding, EventColumns
 from ucan_dist.tasks.embed.spill import BLOCK_ROWS, EVENT, Spill
 from ucan_dist.tasks.embed.times import as_seconds
@@ -52,6 +52,8 @@ class Events:
             required = role in ("user", "item") or (role == "time" and len(options[role]) == 1)
             if required and role not in self.columns:
                 raise self.layout.missing(options[role][0], f"Set columns.{role} to one of these.")
+        if name := self.table.any_has([name for role in roles if role not in self.columns for name in options[role]]):
+            raise self.layout.missing(name, "Other files have it. Give it to all files, or to none.")
         if len(set(map(str.casefold, self.columns.values()))) < len(self.columns):
             raise InputError(f"One column has two roles: {listing(f'{a} is {b}' for a, b in self.columns.items())}.")
         self.lacks_time = bool(options.get("time")) and "time" not in self.columns

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ucan_dist.tasks.embed.lookup import Lookup
+from ucan_dist.tasks.embed.hash_map import HashMap
 from ucan_dist.tasks.embed.spill import Spill
 
 LONGEST = 1_000
@@ -24,10 +24,10 @@ class Corpus(Protocol):
     def epoch(self, rng: np.random.Generator) -> Iterator[Sentences]: ...
 
 
-class Histories:
+class UserHistories:
     """Only those with two different items or more: the rest say nothing about which items go together."""
 
-    def __init__(self, spill: Spill, codes: Lookup, items: int, folder: Path) -> None:
+    def __init__(self, spill: Spill, codes: HashMap, items: int, folder: Path) -> None:
         self.counts, self.users, self.longest = np.zeros(items, np.int64), 0, 0
         self.paths: list[Path] = []
         for events in spill.blocks():

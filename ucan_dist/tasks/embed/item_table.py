@@ -9,10 +9,10 @@ from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import as_text, plain
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.input import labels
-from ucan_dist.store.input.tables import PlainTable
+from ucan_dist.store.input.plain_table import PlainTable
 from ucan_dist.store.input.vectors import is_text
 from ucan_dist.tasks.embed.events import USUAL_NAMES, item_keys, names_to_try
-from ucan_dist.tasks.embed.lookup import Lookup
+from ucan_dist.tasks.embed.hash_map import HashMap
 from ucan_dist.tasks.embed.settings import EventColumns
 
 OURS = ("id", "domain", "vector", "weight")
@@ -38,7 +38,7 @@ class ItemTable:
 
     def read(self, ids: pa.Array, whole: bool) -> pa.Table:
         """One row for each item with one of these ids: `id`, `domain` and the labels. With `whole`, 7.0 is 7."""
-        wanted, parts = Lookup(hash_strings(ids)), []
+        wanted, parts = HashMap(hash_strings(ids)), []
         for batch in self.table.read([self.key, self.domain or self.key], list(self.labels), "Other files have it."):
             found = labels.as_names(plain(batch[self.key]), f"ids in {self.uri}").fill_null("")
             found = labels.without_point(found) if whole else found
@@ -69,7 +69,7 @@ class ItemTable:
         return labels.without_point(column) if printed and labels.holds_whole_numbers([column]) else column
 
     def _once_each(self, listed: pa.Table) -> pa.Table:
-        first = Lookup(keys := item_keys(listed["id"], listed["domain"])).find(keys)
+        first = HashMap(keys := item_keys(listed["id"], listed["domain"])).find(keys)
         repeats = np.flatnonzero(first != np.arange(len(first)))
         for name in listed.column_names:
             ones, others = listed[name].take(first[repeats]), listed[name].take(repeats)

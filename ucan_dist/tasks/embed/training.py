@@ -1,12 +1,12 @@
 """Skip-gram with negative sampling, by gensim's threads reading one epoch's text at a time."""
 
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from ucan_dist.cores import usable_cores
 from ucan_dist.tasks.embed.histories import Corpus
 from ucan_dist.tasks.embed.settings import Embedding
 
@@ -22,8 +22,7 @@ def plan(corpus: Corpus, settings: Embedding) -> tuple[int, int]:
     pairs = settings.reach + 1  # for each word, since the window shrinks at random
     wanted = PAIRS_PER_ITEM * int(np.count_nonzero(corpus.counts)) / corpus.length
     epochs = settings.epochs or math.ceil(min(max(wanted, FEWEST_PAIRS), MOST_PAIRS) / pairs)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return epochs, settings.threads or (1 if epochs * corpus.length * pairs <= ONE_THREAD_PAIRS else cores)
+    return epochs, settings.threads or (1 if epochs * corpus.length * pairs <= ONE_THREAD_PAIRS else usable_cores())
 
 
 def train(

@@ -11,8 +11,8 @@ from ucan_dist.store.arrays import plain
 from ucan_dist.store.hashing import hash_strings
 from ucan_dist.store.input.labels import holds_whole_numbers, without_point
 from ucan_dist.tasks.embed.events import item_keys, summed
+from ucan_dist.tasks.embed.hash_map import HashMap
 from ucan_dist.tasks.embed.item_table import ItemTable
-from ucan_dist.tasks.embed.lookup import Lookup
 from ucan_dist.tasks.embed.settings import Embedding
 
 
@@ -20,7 +20,7 @@ from ucan_dist.tasks.embed.settings import Embedding
 class Vocabulary:
     items: pa.Table
     """`id`, `domain` if there is one, `weight` and the labels, with the commonest item first."""
-    codes: Lookup
+    codes: HashMap
     """From an event's item key to its row of `items`."""
     left_out: dict[str, pa.Table]
     """The `id` and `weight` of the other items, by reason."""
@@ -44,7 +44,7 @@ def choose_items(named: pa.Table, table: ItemTable | None, settings: Embedding) 
     rows = np.zeros(len(items), int)
     if table and listed:
         by_domain = items["domain"] if table.domain else pa.nulls(len(items), pa.string())
-        lookup = Lookup(item_keys(listed["id"], listed["domain"]))
+        lookup = HashMap(item_keys(listed["id"], listed["domain"]))
         rows = lookup.find(item_keys(items["id"], by_domain))
         rows = np.where(rows < 0, lookup.find(item_keys(items["id"], pa.nulls(len(items), pa.string()))), rows)
         for name in listed.column_names[2:]:
@@ -66,16 +66,16 @@ def choose_items(named: pa.Table, table: ItemTable | None, settings: Embedding) 
             f"There {'is one item' if len(items) else 'are no items'} to embed, of {len(kept):,} (left out: "
             f"{reasons}). Check that columns.item names the item rather than the event, or lower min_count."
         )
-    codes = Lookup(item_keys(items["id"], items["domain"])).find(item_keys(ids, domains))
-    lookup = Lookup(item_keys(named["id"], named["domain"]), codes)
+    codes = HashMap(item_keys(items["id"], items["domain"])).find(item_keys(ids, domains))
+    lookup = HashMap(item_keys(named["id"], named["domain"]), codes)
     return Vocabulary(items if has_domains else items.drop_columns("domain"), lookup, left_out, unlabelled)
 
 
 def _with_listed_domains(ids: pa.Array, domains: pa.Array, listed: pa.Table, uri: str, settings: Embedding) -> pa.Array:
     placed = listed.select(["id", "domain"]).drop_null()
-    is_placed = Lookup(hash_strings(placed["id"])).find(hash_strings(ids)) >= 0
+    is_placed = HashMap(hash_strings(placed["id"])).find(hash_strings(ids)) >= 0
     domains = pc.coalesce(domains, _only_domain(ids, placed))
-    at_odds = is_placed & (Lookup(item_keys(placed["id"], placed["domain"])).find(item_keys(ids, domains)) < 0)
+    at_odds = is_placed & (HashMap(item_keys(placed["id"], placed["domain"])).find(item_keys(ids, domains)) < 0)
     for row in np.flatnonzero(at_odds)[:1] if settings.domain_from != "events" else ():
         theirs = listing(placed["domain"].filter(pc.equal(placed["id"], ids[row])))
         raise InputError(
@@ -91,5 +91,5 @@ def _with_listed_domains(ids: pa.Array, domains: pa.Array, listed: pa.Table, uri
 def _only_domain(ids: pa.Array, known: pa.Table) -> pa.Array:
     """For each id, its domain in `known` if it has exactly one there."""
     known = known.drop_null().group_by(["id", "domain"]).aggregate([])
-    rows = Lookup(hash_strings(known["id"])).find(hash_strings(ids), only_single=True)
+    rows = HashMap(hash_strings(known["id"])).find(hash_strings(ids), only_single=True)
     return plain(known["domain"].take(pa.array(rows, mask=rows < 0)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucan_dist.tasks.embed.histories import Histories, Sentences
+from ucan_dist.tasks.embed.histories import Sentences, UserHistories
 from ucan_dist.tasks.embed.spill import BLOCK_ROWS
 
 
@@ -17,7 +17,7 @@ class Walks:
     Unlike in DeepWalk, users are left out of the sentences and get no vectors, which would outweigh the items'.
     """
 
-    def __init__(self, histories: Histories, item_item: bool, steps: int, folder: Path) -> None:
+    def __init__(self, histories: UserHistories, item_item: bool, steps: int, folder: Path) -> None:
         count, self.steps = len(histories.counts), steps
         self.items = _on_disk(folder / "items", np.int32, histories.length)
         """Each user's distinct items, end to end."""

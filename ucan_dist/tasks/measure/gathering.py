@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ucan_dist.cores import usable_cores
 from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import as_column, as_matrix, as_text
-from ucan_dist.store.folder import check_reachable
 from ucan_dist.store.hashing import hash_vectors
 from ucan_dist.store.input.labels import carried_type
 from ucan_dist.store.input.survey import Part, survey
@@ -41,8 +41,7 @@ class Gathered:
 
     def read(self, uri: str) -> None:
         """The output of a run stands for the aligned vectors of its current release."""
-        check_reachable(uri)
-        output = Output(uri)
+        output = Output.reached(uri)
         if name := output.current():
             uri = output.release(name).uri(ALIGNED)
             self.notes.append(f"These are the aligned vectors of the current release, in {uri}.")
@@ -63,7 +62,7 @@ class Gathered:
                 with self._lock:
                     self.rejected.update(rows.rejects["reason"].to_pylist())
 
-        with ThreadPoolExecutor(min(READERS, pa.cpu_count())) as pool:
+        with ThreadPoolExecutor(min(READERS, usable_cores())) as pool:
             list(pool.map(read_part, found.parts))
 
     def take(self, vectors: Any, features: Mapping[str, Any]) -> None:

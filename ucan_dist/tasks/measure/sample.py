@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ucan_dist.store.arrays import ranks_within
 from ucan_dist.store.hashing import hash_strings, scramble
 
 CLASS_ROWS = 50
@@ -67,11 +68,3 @@ class Sample:
         self.classes, self.class_limits = encoded.dictionary, np.full(len(encoded.dictionary), _NO_LIMIT, np.uint64)
         self.class_limits[codes[ranks == CLASS_ROWS - 1]] = keys[ranks == CLASS_ROWS - 1]
         return chosen | (ranks < CLASS_ROWS)
-
-
-def ranks_within(codes: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its code."""
-    order = np.argsort(codes, kind="stable")
-    ranks = np.empty(len(codes), np.int64)
-    ranks[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-    return ranks

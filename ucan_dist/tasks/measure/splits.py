@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucan_dist.tasks.measure.sample import ranks_within
+from ucan_dist.store.arrays import ranks_within
 
 FOLDS = 5
 ROUNDS = 2

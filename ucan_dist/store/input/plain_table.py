@@ -7,42 +7,28 @@ import pyarrow as pa
 
 from ucan_dist.config import Columns
 from ucan_dist.errors import InputError, listing
-from ucan_dist.store.folder import check_reachable
+from ucan_dist.store.folder import Folder, check_reachable
 from ucan_dist.store.input.files import InputFile, find_files
 from ucan_dist.store.input.formats import open_plain
 from ucan_dist.store.input.json_lines import all_keys, has_key
 from ucan_dist.store.input.reader import column_of
 from ucan_dist.store.input.roles import Constant, Layout
 from ucan_dist.store.input.source import blaming, side_by_side
-from ucan_dist.store.input.survey import STRAY_BYTES
 from ucan_dist.store.patience import patient
 
 BATCH_ROWS = 1 << 18
 RENAME = "Rename one of these."
 
 
-def read_columns(
-    uri: str,
-    names: Sequence[str],
-    optional: Sequence[str] = (),
-    advice: str = RENAME,
-    broken: Counter[str] | None = None,
-) -> Iterator[pa.Table]:
-    """Batches of bounded size, with the columns named as asked and typed as each file has them.
-
-    All of a CSV or JSON Lines file, and any Hive partition, is text. An `optional` column is left out of the batches
-    of a file that lacks it. `advice` ends the error for a missing column. A row that cannot be split into columns is
-    an error, unless there is a `broken` to count it in, by reason.
-    """
-    return PlainTable(uri, [*names, *optional]).read(names, optional, advice, broken)
-
-
 class PlainTable:
-    """The files of one table. `wanted` are the names by which a header is told from a title above it."""
+    """The files of one table. `wanted` are the names by which a header is told from a title above it.
 
-    def __init__(self, uri: str, wanted: Sequence[str]) -> None:
+    The releases of an `output` that lies among them are passed over.
+    """
+
+    def __init__(self, uri: str, wanted: Sequence[str], output: Folder | None = None) -> None:
         check_reachable(uri)
-        self.folder, files, unknown = find_files(uri, None)
+        self.folder, files, unknown = find_files(uri, output)
         self.wanted = wanted
         mixed = len({file.suffix for file in files}) > 1
         self.files = [file for file in files if file.format != "npy" and not (mixed and self._is_stray(file))]
@@ -70,6 +56,11 @@ class PlainTable:
             (name for name in names[:1] if self.find(layout, name)), None
         )
 
+    def any_has(self, names: Sequence[str]) -> str | None:
+        """One of these names that the start of some file has."""
+        layouts = side_by_side(self.folder, self.layout, self.files if names else [])
+        return next((name for layout in layouts for name in names if layout.find(name)), None)
+
     def names(self) -> list[str]:
         """Of the columns and partitions that any file has, each in its first spelling."""
         found: dict[str, str] = {}
@@ -87,7 +78,12 @@ class PlainTable:
         advice: str = RENAME,
         broken: Counter[str] | None = None,
     ) -> Iterator[pa.Table]:
-        """As `read_columns`."""
+        """Batches of bounded size, with the columns named as asked and typed as each file has them.
+
+        All of a CSV or JSON Lines file, and any Hive partition, is text. An `optional` column is left out of the
+        batches of a file that lacks it. `advice` ends the error for a missing column. A row that cannot be split into
+        columns is an error, unless there is a `broken` to count it in, by reason.
+        """
         for layout in side_by_side(self.folder, self.layout, self.files):
             if not layout.names:
                 continue
@@ -107,8 +103,7 @@ class PlainTable:
                         yield pa.table({name: column_of(chunk, source) for name, source in sources.items()})
 
     def _is_stray(self, file: InputFile) -> bool:
-        """Such as `config.json`. Any other suffix promises a table, and a large file is no note."""
-        if file.suffix not in ("json", "txt") or file.size > STRAY_BYTES:
+        if not file.may_be_stray:
             return False
         try:
             return not any(map(self.layout(file).find, self.wanted))

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-class Lookup:
+class HashMap:
     def __init__(self, keys: np.ndarray, values: np.ndarray | None = None) -> None:
         """`values` are the keys' positions by default. Of equal keys, the first counts."""
         self.keys, first, self.counts = np.unique(keys, return_index=True, return_counts=True)
