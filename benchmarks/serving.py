@@ -114,6 +114,7 @@ def made_requests(options):
 
 def main(options):
     stay_on_loopback()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the services would inherit a shell's ignoring of it
     os.environ.pop("UCAN_TOKEN", None)
     os.environ.update(RAY_worker_niceness="0", UCAN_CACHE=str(options.folder / "cache"))
     output, source, table = Output(str(options.folder / "out")), options.folder / "input", {}

@@ -34,7 +34,11 @@ def _search(
 ) -> tuple[np.ndarray, np.ndarray]:
     priors, order = shard.by_weight(weight)
     if (allowed := shard.allowed(where)) is not None:
-        order = order[allowed[order]]
+        if 50 * np.count_nonzero(allowed) < len(order):  # sorting a few is quicker than a pass over all
+            passing = np.flatnonzero(allowed)
+            order = passing[np.argsort(-priors[passing], kind="stable")]
+        else:
+            order = order[allowed[order]]
     k, done = min(k, len(order)), min(len(order), max(FIRST_ROWS, 2 * k))
     if not k:
         return np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)

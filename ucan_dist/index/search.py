@@ -107,14 +107,17 @@ class OpenShard:
                 )
             except (pa.ArrowException, TypeError, OverflowError):
                 raise InputError(f'Column "{name}" holds {column.type} values, and {wanted!r} is not one.') from None
-            passes = pc.is_in(column, values).to_numpy(zero_copy_only=False)
+            single = len(values) == 1 and not values.null_count  # comparing is many times faster than hashing
+            found = pc.equal(column, values[0]).fill_null(False) if single else pc.is_in(column, values)
+            passes = np.unpackbits(np.frombuffer(found.buffers()[1], np.uint8), count=len(found), bitorder="little")
+            passes = passes.view(bool)
             allowed = passes if allowed is None else allowed & passes
         return allowed
 
     def search(self, queries: np.ndarray, k: int, where: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Scores and rows, best first: k for each query, or all there are."""
         allowed = self.allowed(where)
-        count = self.shard.rows if allowed is None else int(allowed.sum())
+        count = self.shard.rows if allowed is None else int(np.count_nonzero(allowed))
         k = min(k, count)
         if allowed is not None and count <= FEW_ROWS:
             return self._score_all(queries, k, allowed)
