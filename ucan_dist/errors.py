@@ -32,12 +32,17 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(items[:most]) + more if items else "nothing"
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that does not exist, with near spellings where there are any."""
+def near_spelling(name: object, known: Iterable[str]) -> str | None:
+    """A question that offers the names it may have been meant for, if there are any."""
     by_folded = {option.casefold(): option for option in known}
     near = [by_folded[match] for match in get_close_matches(str(name).casefold(), by_folded)]
-    hint = f"Did you mean {' or '.join(near)}?" if near else f"Found: {listing(by_folded.values())}."
-    return InputError(f'Unknown {kind} "{name}". {hint}')
+    return f"Did you mean {' or '.join(near)}?" if near else None
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that does not exist."""
+    names = list(known)
+    return InputError(f'Unknown {kind} "{name}". ' + (near_spelling(name, names) or f"Found: {listing(names)}."))
 
 
 def first_line(error: BaseException) -> str:

@@ -93,6 +93,8 @@ class BackTest(Record):
     """Of those, the visits to ids that the release lacks."""
     unusable: int
     """Further rows of the table, which have no user or cannot be read."""
+    unknown_homes: list[str]
+    """A few values of the home column that are no domain."""
     marked: bool
     """Whether the table said which visits to hold out. If not, the vectors may have been trained on them."""
     k: int

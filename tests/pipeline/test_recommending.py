@@ -114,6 +114,15 @@ def test_a_failed_domain_is_named_when_the_history_is_from_it(release, ucan, mon
         assert ("lakeside failed" in ucan("recommend", release.output, id, "--within", "oldtown").err) == warned
 
 
+def test_slips_on_the_command_line_are_named(release, ucan, capsys):
+    asking = ["recommend", release.output, "lakeside-1", "--within", "oldtown"]
+    assert "passes zip=99" in ucan(*asking, "--where", "zip=99").err
+    assert "Did you mean zip?" in ucan(*asking, "--where", "Zip=30001").err
+    with pytest.raises(SystemExit):
+        ucan(*asking, "-5x")
+    assert "after --" in capsys.readouterr().err
+
+
 def test_taste_alone_is_a_cosine(release):
     assert 0.5 < release.recommend(HISTORY, "oldtown", taste=math.inf)[0].score <= 1
 
@@ -148,9 +157,9 @@ def test_new_visits_make_a_new_release_and_wrong_ones_make_none(release, made, t
     with pytest.raises(InputError, match="No visit in"):
         ucan_dist.run(settings)
     assert len(names(output)) == 2  # its finished work waits for the next run
-    visits.write_text("user,id\nann,oldtown-1\nann,oldtown-2\nann,too,many\n,oldtown-3\n")
+    visits.write_text("user,id,home\nann,oldtown-1,Oldtown\nann,oldtown-2,\nann,far,too,many\n,oldtown-3,oldtown\n")
     back_test = (newer := ucan_dist.run(settings)).report.back_test
-    assert (back_test.visits, back_test.unusable) == (2, 2)
+    assert (back_test.visits, back_test.unusable, back_test.unknown_homes) == (2, 2, ["Oldtown"])
     assert (back_test.fitted_on, back_test.hit_rates, newer.blend.taste) == (0, None, 0.5)
     assert ucan("releases", output, "--keep-newest", 1).code == 0
     assert names(output) == [newer.name]

@@ -5,9 +5,11 @@ Each verb imports what it needs when it is run, so that `--help` and `search` lo
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NoReturn
 
 from ucan_dist.cli import audit, embed, measure, query, releases, run, serve
 from ucan_dist.errors import debugging, explained
@@ -34,8 +36,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        dashed = re.search(r"required: ID$|unrecognized arguments: -[^-]", message)
+        super().error(message + ". An id that begins with a dash goes last, after --" * bool(dashed))
+
+
 def parser() -> argparse.ArgumentParser:
-    whole = argparse.ArgumentParser(
+    whole = _Parser(
         "ucan",
         description="Remove a nuisance feature, such as city or language, from embeddings, and search across it.",
         epilog="Exit codes: 0 done, 1 the run failed, 2 bad input or settings, 3 built but not published.",

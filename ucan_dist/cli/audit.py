@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ucan_dist import api
 from ucan_dist.cli.options import Verbs, verb
+from ucan_dist.cores import wait_without_spinning
 from ucan_dist.report.text import printable, table
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def add(verbs: Verbs) -> None:
 
 
 def _audit(options: Namespace) -> None:
+    wait_without_spinning()
     from ucan_dist.tasks.audit import audit
     from ucan_dist.tasks.audit.saving import json_pieces, new_file
     from ucan_dist.tasks.audit.settings import AuditSettings

@@ -5,6 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ucan_dist.cli.options import Verbs, verb
+from ucan_dist.cores import wait_without_spinning
 
 
 def add(verbs: Verbs) -> None:
@@ -16,6 +17,7 @@ def add(verbs: Verbs) -> None:
 
 
 def _measure(options: Namespace) -> None:
+    wait_without_spinning()
     from ucan_dist.tasks.measure import measure
     from ucan_dist.tasks.measure.settings import Measuring
 

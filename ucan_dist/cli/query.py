@@ -74,6 +74,8 @@ def _print_hits(release: "Release", asked: Sequence[str], hits: Sequence["Hit"],
     for name in sorted({options.within} | release.domains_of(asked, options.domain)):
         if release.report.domains[name].verdict == "failed":
             print(f"The alignment of {printable(name)} failed its test. See `ucan report`.", file=sys.stderr)
+    if options.where and not hits:
+        print(printable(f"No other row of {options.within} passes {' '.join(options.where)}."), file=sys.stderr)
     if options.json:
         print(json.dumps([hit._asdict() for hit in hits]))
     else:

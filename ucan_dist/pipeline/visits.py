@@ -60,7 +60,7 @@ def _find(reader: Reader, table: VisitsTable, domains: Sequence[str], unit: Unit
     trips = find_trips(visits, found, rows, domains, reader.dimension)
     unit.write(_file(unit.key), trips.to_bytes())
     counts = {"visits": len(found), "unknown": int((found < 0).sum()), "unusable": table.unusable.total()}
-    return counts | {"marked": bool(visits.test.any())}
+    return counts | {"marked": bool(visits.test.any()), "unknown_homes": sorted(table.homes - set(domains))[:5]}
 
 
 def _fetch(reader: Reader, trips: str, unit: Unit, part: Part) -> None:

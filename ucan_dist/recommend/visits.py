@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ucan_dist.config import VisitColumns
+from ucan_dist.config import MAX_DOMAINS, VisitColumns
 from ucan_dist.errors import InputError
 from ucan_dist.store.arrays import plain
 from ucan_dist.store.hashing import fingerprint, hash_strings
@@ -54,6 +54,8 @@ class VisitsTable:
                 raise layout.missing(name, f"Set visit_columns.{role} to one of these.")
         self.unusable: Counter[str] = Counter()
         """By reason, once it has been read."""
+        self.homes: set[str] = set()
+        """The values of the home column, once it has been read; past MAX_DOMAINS, only some."""
         self.fingerprint = fingerprint(self.table.folder.uri(), self.names, [one.identity for one in self.table.files])
 
     def read(self) -> Visits:
@@ -79,6 +81,8 @@ class VisitsTable:
                 return pa.nulls(len(batch), pa.string())
             return as_names(plain(batch[self.names[role]]), f'values of "{self.names[role]}" in {self.uri}')
 
+        if len(self.homes) < MAX_DOMAINS:
+            self.homes.update(without_point(pc.unique(text("home")).drop_null()).to_pylist())
         test = pc.equal(pc.utf8_lower(text("split")), "test").fill_null(False).to_numpy(zero_copy_only=False)
         user, id, domain, home = (name_hashes(text(role)) for role in ("user", "id", "domain", "home"))
         return Visits(user, id, domain, home, test)

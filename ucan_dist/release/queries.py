@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ucan_dist.config import MAX_K
-from ucan_dist.errors import InputError, listing, unknown
+from ucan_dist.errors import InputError, listing, near_spelling, unknown
 from ucan_dist.index.held import Ask, Call, rank
 from ucan_dist.index.library import index_width
 from ucan_dist.index.lookup import Lookup, equal_runs
@@ -56,9 +56,8 @@ class Queries:
             raise InputError(f"k should be a whole number from 1 to {MAX_K:,}. Found {k!r}.")
         for name in where or ():
             if name not in self._manifest.filters:
-                raise InputError(
-                    f'Cannot filter on "{name}", only on: {listing(self._manifest.filters)}. Add it to filters.'
-                )
+                advice = near_spelling(name, self._manifest.filters) or "Add it to filters."
+                raise InputError(f'Cannot filter on "{name}", only on: {listing(self._manifest.filters)}. {advice}')
         return goals
 
     def by_id(self, ids: pa.Array, within: Within, k: int, where: Where, domain: str | None) -> Answer:

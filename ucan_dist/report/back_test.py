@@ -36,6 +36,8 @@ def findings(test: BackTest) -> list[str]:
         said.append("No trip is held out, so it is untested.")
     if test.unknown:
         said.append(f"{test.unknown:,} of {test.visits:,} visits are to ids that the release lacks.")
+    if test.unknown_homes:
+        said.append(f"Users whose home is not spelt as a domain have no trips: {', '.join(test.unknown_homes)}.")
     if test.unusable:
         said.append(f"Rows of the visits table that have no user or cannot be read: {test.unusable:,}.")
     return said

@@ -146,7 +146,7 @@ def _papers(domains: Sequence[tuple[str, DomainReport]]) -> str:
 
 def _back_test(test: BackTest) -> str:
     header, rows = ["recommended by", f"hit@{test.k}"], [[way, f"{rate:.3f}"] for way, rate in hit_rates(test).items()]
-    return "\n".join([table(header, rows)] * bool(rows) + textwrap.wrap(" ".join(findings(test)), 120))
+    return "\n".join([table(header, rows)] * bool(rows) + textwrap.wrap(printable(" ".join(findings(test))), 120))
 
 
 def _footer(report: Report) -> str:

@@ -83,6 +83,8 @@ def find_files(uri: str, output: Folder | None) -> tuple[Folder, list[InputFile]
         return folder, files, sorted(candidates.keys() - {file.name for file in files})
     if not found:
         raise InputError(f"Nothing to read at {uri}. There is no such file or folder, or it is empty.")
+    if whole.root.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise InputError(f"{uri} is a spreadsheet. Save it as CSV.")
     names = (name if details["size"] else f"{name} (empty)" for name, details in sorted(found.items()))
     raise InputError(
         f"Nothing to read at {uri}. It holds: {listing(names)}. Readable files end in {', '.join(FORMATS)}, "

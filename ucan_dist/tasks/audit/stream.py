@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ucan_dist.cores import usable_cores
-from ucan_dist.errors import InputError, listing
+from ucan_dist.errors import InputError, listing, near_spelling
 from ucan_dist.release import Release
 from ucan_dist.store.input.labels import as_names
 from ucan_dist.store.manifest import ALIGNED
@@ -76,5 +76,8 @@ def _column(release: Release, label: str) -> str:
             return name
     raise InputError(
         f'Column "{label}" is not among the kept and filter columns of release {release.name}: {listing(carried)}. '
-        "Add it to filters and run again, which with align.reuse takes no training."
+        + (
+            near_spelling(label, carried)
+            or "Add it to filters and run again, which with align.reuse takes no training."
+        )
     )
