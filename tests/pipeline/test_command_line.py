@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from pipeline_support import arguments, cities, tree, write_input
@@ -139,3 +140,12 @@ def test_the_demo_shows_a_search_that_aligning_puts_right(cluster, tmp_path, uca
 def test_a_secret_in_a_uri_is_refused_and_not_repeated(ucan, tmp_path, uri):
     done = ucan("run", "--input", uri, "--output", tmp_path)
     assert (done.code, "password or a signature" in done.err, "hunter" in done.err) == (2, True, False)
+
+
+def test_a_ctrl_c_that_lands_in_a_finaliser_still_ends_the_command(ucan, monkeypatch):
+    class Unlucky:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("ucan_dist.api.load", lambda *_: (bool(Unlucky()), time.sleep(30)))
+    assert ucan("search", "out", "id", "--within", "north").code == 130

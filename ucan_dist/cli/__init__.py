@@ -4,10 +4,13 @@ Each verb imports what it needs when it is run, so that `--help` and `search` lo
 """
 
 import argparse
+import contextlib
 import os
 import re
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import NoReturn
 
@@ -19,7 +22,8 @@ from ucan_dist.report.text import printable
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     try:
-        options.act(options)
+        with _no_lost_interrupt():
+            options.act(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has what it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -34,6 +38,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Error: {printable(str(known))}", file=sys.stderr)
         return known.exit_code
     return 0
+
+
+@contextlib.contextmanager
+def _no_lost_interrupt() -> Iterator[None]:
+    """Python drops a Ctrl-C that lands in a finaliser, of which Ray runs many. It is then sent again."""
+    usual = sys.unraisablehook
+
+    def hook(dropped: "sys.UnraisableHookArgs") -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            usual(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 class _Parser(argparse.ArgumentParser):

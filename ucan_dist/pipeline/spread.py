@@ -3,6 +3,7 @@
 `device` gives the work a share of a GPU, if the run uses any.
 """
 
+import itertools
 import pickle
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -17,25 +18,33 @@ R = TypeVar("R")
 
 WATCH_SECONDS = 2.0
 BLOCK_ITEMS = 5
+SPARE_TASKS = 16
+"""Beyond two for each CPU. Waiting tasks are what makes an autoscaler add nodes."""
 
 
 def as_tasks(
     cluster: Cluster, work: Callable[[T], R], items: Sequence[T], device: bool = False
 ) -> Generator[tuple[int, R], None, None]:
+    """Ray aborts the driver if a task is cancelled just as it ends. So few are handed over at a time, and after an
+    error those are left to finish.
+    """
     ray = cluster.ray
     task = ray.remote(guarded).options(max_retries=RETRIES, **cluster.capacity.for_task(device))
-    shared = ray.put(work)
-    waiting = {task.remote(shared, item): place for place, item in enumerate(items)}
-    try:
-        while waiting:
-            done, _ = ray.wait(list(waiting), timeout=WATCH_SECONDS)
-            if done:
-                yield waiting.pop(done[0]), ray.get(done[0]).open()
-            else:
-                cluster.capacity.check()
-    finally:
-        for left in waiting:
-            ray.cancel(left)
+    shared, todo, waiting = ray.put(work), enumerate(items), dict[Any, int]()
+    while True:
+        room = max(0, SPARE_TASKS + 2 * cluster.capacity.cpus - len(waiting))
+        waiting |= {task.remote(shared, item): place for place, item in itertools.islice(todo, room)}
+        if not waiting:
+            return
+        if done := ray.wait(list(waiting), timeout=WATCH_SECONDS)[0]:
+            yield waiting.pop(done[0]), ray.get(done[0]).open()
+            continue
+        try:
+            cluster.capacity.check()
+        except UcanError:
+            for stranded in waiting if device else ():  # no node can run them, so none is ending
+                ray.cancel(stranded)
+            raise
 
 
 def as_dataset(

@@ -68,10 +68,8 @@ def fit_blend(trips: Trips, vectors: np.ndarray, domains: Sequence[str]) -> Blen
 
 
 def _choices(trips: Trips, vectors: np.ndarray, tastes: np.ndarray, taken: np.ndarray, domain: int) -> _Choices:
-    rows, going = (
-        trips.rows.candidates(domain)[:FEWEST_CANDIDATES],
-        np.flatnonzero(taken & (trips.destination == domain)),
-    )
+    rows = trips.rows.candidates(domain)[:FEWEST_CANDIDATES]
+    going = np.flatnonzero(taken & (trips.destination == domain))
     made = trips.away[going][:, rows].toarray()
     going, made = going[made.any(1)], made[made.any(1)]
     cosines = tastes[going] @ vectors[rows].T
