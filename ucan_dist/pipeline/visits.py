@@ -77,7 +77,8 @@ def _fetch(reader: Reader, trips: str, unit: Unit, part: Part) -> None:
 def _wanted(uri: str, trips: str) -> tuple[np.ndarray, np.ndarray]:
     """The catalogue's keys, sorted, and their rows."""
     keys = Trips.from_bytes(Folder.at(uri).read(_file(trips))).rows.key
-    return np.sort(keys), keys.argsort()
+    order = keys.argsort()
+    return keys[order], order
 
 
 def _fit(placed: PlacedAlignment, key: str, domains: Sequence[str], unit: Unit, parts: Sequence[str]) -> Any:

@@ -81,8 +81,9 @@ class VisitsTable:
                 return pa.nulls(len(batch), pa.string())
             return as_names(plain(batch[self.names[role]]), f'values of "{self.names[role]}" in {self.uri}')
 
+        homes = text("home")
         if len(self.homes) < MAX_DOMAINS:
-            self.homes.update(without_point(pc.unique(text("home")).drop_null()).to_pylist())
+            self.homes.update(without_point(pc.unique(homes).drop_null()).to_pylist())
         test = pc.equal(pc.utf8_lower(text("split")), "test").fill_null(False).to_numpy(zero_copy_only=False)
-        user, id, domain, home = (name_hashes(text(role)) for role in ("user", "id", "domain", "home"))
-        return Visits(user, id, domain, home, test)
+        user, id, domain = (name_hashes(text(role)) for role in ("user", "id", "domain"))
+        return Visits(user, id, domain, name_hashes(homes), test)
