@@ -15,9 +15,9 @@ from torch.nn.functional import normalize
 
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.space.folding import after_affine
-from ucan_dist.align.starts.choice import Start
 from ucan_dist.align.starts.from_pairs import PairedFit, PrincipalRows
 from ucan_dist.align.starts.other_widths import choose_at_any_width
+from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.config import Align
 from ucan_dist.data.split import Sample

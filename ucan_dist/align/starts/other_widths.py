@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ucan_dist.align.space.folding import after_affine
-from ucan_dist.align.starts.choice import Start, choose_starts
+from ucan_dist.align.starts.choice import choose_starts
+from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.config import Align
 from ucan_dist.data.split import Sample

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ucan_dist.align import baselines
 from ucan_dist.align.model import DomainMap
-from ucan_dist.align.starts.choice import Start
 from ucan_dist.align.starts.closed_form import WeightedPair
 from ucan_dist.align.starts.matched import choose_with_pairs
+from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.align.training.adversarial import AdversarialTrainer, PairSpec, TrainingState, trained_map
 from ucan_dist.align.training.hyperparams import PAIRWISE_BASELINES, START_ALONE, Hyperparams

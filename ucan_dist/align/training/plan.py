@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ucan_dist.align.model import Alignment, DomainMap
-from ucan_dist.align.starts.choice import Start
+from ucan_dist.align.starts.start import Start
 from ucan_dist.align.training.hyperparams import START_ALONE
 from ucan_dist.align.training.pair_fitter import FittedSource, Trial, training_can_win
 from ucan_dist.align.training.search import SuccessiveHalving

@@ -1,0 +1,121 @@
+"""Choosing a source's start, its pull and its label weight by how well they retrieve the labels of held-out rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ucan_dist.align.starts.candidate_fitting import CandidateFitter, FitRequest, Purpose
+from ucan_dist.align.starts.candidates import (
+    PULLS,
+    ROTATING_STARTS,
+    SourceState,
+)
+from ucan_dist.align.starts.cross_validation import Candidate, CrossValidator, cross_validate
+from ucan_dist.evaluate.label_probes import is_above_chance
+from ucan_dist.evaluate.pair import Scores
+from ucan_dist.evaluate.selection import choose, clearly_beats, does_harm
+
+SIGNIFICANCE_LEVEL = 0.01
+"""The p-value under which a start is better than chance. The verdict tests the result again, and more strictly."""
+MOST_CHANCE = 0.95
+"""A label that nearly every target row has too, such as a placeholder, says nothing about where a row belongs."""
+
+
+def choose_by_labels(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
+    """Set each source's winner by its labels. If they show nothing, the winner is its first candidate."""
+    labelled = []
+    for state in states:
+        state.winner = state.candidates[0]
+        if not (state.forced and state.winner in ("searched", "self-learned")):
+            validator = CrossValidator(state.sample, fitter.weighted, state.overlap, state.paired)
+            if validator.evaluator.has_labels:
+                labelled.append((state, validator))
+
+    requests = [
+        FitRequest(state, name, fold)
+        for state, validator in labelled
+        for name in state.candidates
+        for fold in validator.folds
+    ]
+    maps = iter(fitter.fit(requests, Purpose.COMPARISON))  # They are taken in the order of the requests.
+    entries: list[list[tuple[str, Candidate]]] = []
+    for state, validator in labelled:
+        plain = {name: Candidate(validator, [next(maps) for _ in validator.folds]) for name in state.candidates}
+        entries.append(list(plain.items()))
+        # Faint labels may show only once they are weighted, and this start is the one that they usually choose.
+        if "anchored" in plain and (weight := fitter.weighted.weights_for(state.sample)[0]):
+            entries[-1].append(("anchored", replace(plain["anchored"], weight=weight)))
+    results = iter(cross_validate([candidate for group in entries for _, candidate in group], tested=True))
+    for (state, _), group in zip(labelled, entries, strict=True):
+        usable, is_informative = [], False
+        for name, candidate in group:
+            scores, retrievals = next(results)
+            p_values = [retrieval.p_value for retrieval in retrievals]
+            beats_chance = any(p_value is not None and p_value < SIGNIFICANCE_LEVEL for p_value in p_values)
+            # If most labels are null, too few rows are left to search, and the target's classifier shows more.
+            beats_chance |= bool(candidate.weight) and is_above_chance(scores.transfer) and fitter.weighted.labels_show
+            # A source with a single label has no p-value, but the label does say where in the target it belongs.
+            is_informative |= beats_chance or (None in p_values and scores.chance < MOST_CHANCE)
+            if beats_chance or name not in ROTATING_STARTS or state.forced:
+                usable.append((name, candidate.weight, scores))
+        if is_informative:
+            state.winner, state.labels_are_informative = _best_by_labels(state, usable), True
+            state.compared = next(candidate for name, candidate in group if name == state.winner)
+
+
+def choose_pulls(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
+    """Set the pull of each source's anchored rotation, by cross-validation at its default label weight."""
+    compared = [(state, state.compared) for state in states if state.compared]
+    requests = [
+        FitRequest(replace(state, pull=pull), "anchored", fold)
+        for state, winner in compared
+        for pull in PULLS[1:]
+        for fold in winner.validator.folds
+    ]
+    maps, groups = iter(fitter.fit(requests, Purpose.COMPARISON)), []
+    for state, winner in compared:
+        first = replace(winner, weight=fitter.weighted.weights_for(state.sample)[0])
+        groups.append([first, *(replace(first, fold_maps=[next(maps) for _ in first.fold_maps]) for _ in PULLS[1:])])
+    for (state, _), group, best in zip(compared, groups, _best_of_each(groups), strict=True):
+        state.pull, state.compared = PULLS[best], group[best]
+
+
+def choose_weights(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
+    """Set the weight of each source's label directions, by cross-validation if labels chose its start."""
+    compared, groups = [], []
+    for state in states:
+        weights = fitter.weighted.weights_for(state.sample)
+        state.label_weight = weights[-1]
+        if state.compared and len(weights) > 1:
+            compared.append(state)
+            groups.append([replace(state.compared, weight=weight) for weight in weights])
+    for state, group, best in zip(compared, groups, _best_of_each(groups), strict=True):
+        state.label_weight = group[best].weight
+
+
+def _best_by_labels(state: SourceState, usable: Sequence[tuple[str, float, Scores]]) -> str:
+    """Return the best start, given each one's name, label weight and scores in order of preference.
+
+    If labels cannot part `centre` and `none`, the rows decide.
+    """
+    plain = {name: scores for name, weight, scores in usable if not weight}
+    if {"self-learned", "anchored"} <= plain.keys():
+        # The test is on the anchors' own kind of label, which favours anchored, so that must lead clearly.
+        loser = "self-learned" if clearly_beats(plain["anchored"], plain["self-learned"]) else "anchored"
+        usable = [entry for entry in usable if entry[0] != loser or entry[1]]
+    usable = sorted(usable, key=lambda entry: not entry[1])  # With labels that show, a weighted start is the default.
+    unaligned = plain["none"].precision if "none" in plain else None
+    names = [name for name, _, _ in usable]
+    checked = [replace(scores, may_harm=does_harm(scores, unaligned)) for _, _, scores in usable]
+    best = names[choose(checked) or 0]
+    if best == "centre" and "none" in names:
+        centre, none = names.index("centre"), names.index("none")
+        checked[centre], checked[none] = checked[none], checked[centre]
+        if choose(checked) == centre:
+            return state.label_free.plain_shift()
+    return best
+
+
+def _best_of_each(groups: Sequence[Sequence[Candidate]]) -> list[int]:
+    """Return the index of the best candidate in each group, or of its first if all may do harm."""
+    results = iter(cross_validate([candidate for group in groups for candidate in group]))
+    return [choose([next(results)[0] for _ in group]) or 0 for group in groups]
