@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ucan_dist.api import fit, load, run
 from ucan_dist.config import Config
-from ucan_dist.errors import InputError, NotPublished, UcanError
+from ucan_dist.errors import InputError, NotPublished, ReleaseConflict, UcanError
 
 if TYPE_CHECKING:
     from ucan_dist.align.model import Alignment
@@ -27,6 +27,7 @@ __all__ = [
     "InputError",
     "NotPublished",
     "Release",
+    "ReleaseConflict",
     "UcanError",
     "audit",
     "embed",

@@ -91,10 +91,21 @@ def run(
     return load(config.output, run_pipeline(config, address, fresh, dataset).release)
 
 
-def load(output: str | Path, release: str | None = None) -> Release:
-    """Open the current release under `output`, or the one named, for searching. It needs no Ray."""
+def load(
+    output: str | Path,
+    release: str | None = None,
+    *,
+    expect_release: str | None = None,
+    expect_space: str | None = None,
+) -> Release:
+    """Open the current release under `output`, or the one named, for searching. It needs no Ray.
+
+    Raises `ReleaseConflict` if that release is not `expect_release`, or is not in the space `expect_space`.
+    """
     from ucan_dist.release.query.opened import Release
     from ucan_dist.storage.folder import check_reachable
 
     check_reachable(str(output))
-    return Release(str(output), release)
+    opened = Release(str(output), release)
+    opened.expect(expect_release, expect_space)
+    return opened

@@ -25,6 +25,17 @@ class InputError(UcanError, ValueError):
     exit_code = 2
 
 
+class ReleaseConflict(InputError):
+    """A query needs another release or space than the one that would answer it. The service gives status 409."""
+
+    def __init__(self, message: str, release: str | None = None, space: str | None = None) -> None:
+        super().__init__(message)
+        self.release = release
+        """The name of the release that would have answered."""
+        self.space = space
+        """The id of that release's space."""
+
+
 class NotPublished(UcanError):
     """A release was built but held back, so it did not become the current one.
 

@@ -1,16 +1,18 @@
 """Maps applied in stacks, against the same maps applied one at a time."""
 
+import dataclasses
 import pickle
 
 import numpy as np
 import pytest
 import torch
 
-from ucan_dist.align.model import Alignment, DomainMap
+from ucan_dist.align.model import Alignment, ClusterShifts, DomainMap
 from ucan_dist.device import memory_scale, retry_out_of_memory
 from ucan_dist.gpu_access import gpu_grant
 from ucan_dist.numerics import neighbours
 from ucan_dist.numerics.sphere import unit
+from ucan_dist.records import DomainReport
 
 WIDTH = 12
 
@@ -55,6 +57,21 @@ def test_stacks_give_each_row_what_its_own_map_gives(alignment, rows, block_valu
     grouped = alignment.apply(vectors, groups, np.float16)
     assert grouped.dtype == np.float16
     np.testing.assert_allclose(grouped, expected[np.concatenate(list(groups.values()))], atol=1e-3)
+
+
+@pytest.mark.parametrize("sphere", [True, False])
+def test_numpy_gives_what_torch_gives_and_stores_the_same_files(rows, sphere):
+    maps = {str(number): dataclasses.replace(random_map(number), sphere=sphere) for number in range(9)}
+    gate, shifts = 30 * maps["1"].matrix, maps["2"].matrix
+    maps["4"] = dataclasses.replace(maps["4"], clusters=ClusterShifts(gate, gate[0], shifts))
+    report = DomainReport(rows=1, verdict="verified", reason="", start="")
+    in_torch = Alignment("auto", "0", maps, dict.fromkeys(maps, report))
+    in_numpy = Alignment.from_files(*in_torch.to_files(), "numpy")
+    vectors, domains = rows[0] * (1e30 if sphere else 1), np.maximum(np.arange(6_000) % 40 - 31, 0).astype(str)
+    np.testing.assert_allclose(in_numpy.transform(vectors, domains), in_torch.transform(vectors, domains), atol=1e-4)
+    groups = {name: np.flatnonzero(domains == name) for name in "402"}
+    np.testing.assert_allclose(in_numpy.apply(vectors, groups), in_torch.apply(vectors, groups), atol=1e-4)
+    assert in_numpy.to_files() == in_torch.to_files()
 
 
 def test_many_small_domains_take_a_call_for_each_form_of_map(alignment, rows, monkeypatch):

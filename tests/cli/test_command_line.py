@@ -31,6 +31,8 @@ def heavy_imports(*arguments):
 def test_help_and_search_load_neither_torch_nor_ray(trained):
     assert heavy_imports("--help") == set()
     assert heavy_imports("search", trained.output, "south-1", "--within", "east") == set()
+    vector = ("--vector", [1] * ucan_dist.load(trained.output).manifest.dimension, "--domain", "south")
+    assert heavy_imports("search", trained.output, *vector, "--within", "east") == set()
 
 
 def test_a_dry_run_loads_no_ray_and_writes_nothing(source, tmp_path):

@@ -31,8 +31,23 @@ def test_it_gives_the_answers_that_it_gave(folder, verdict, tmp_path, ucan):
         assert [hit.id for hit in hits] == [hit[0] for hit in answers[id]]
         np.testing.assert_allclose([hit.score for hit in hits], [hit[2] for hit in answers[id]], atol=1e-4)
     np.testing.assert_allclose(release.alignment.transform([answers["raw"]], "south")[0], answers["aligned"], atol=1e-4)
+    np.testing.assert_allclose(release.align_vectors([answers["raw"]], "south")[0], answers["aligned"], atol=1e-4)
     assert len(release.recommend(["south-0", "south-1"], "north")) == 15
     assert verdict in ucan("report", stored).out
+
+
+def test_a_query_can_expect_a_release_or_a_space(stored, ucan):
+    release = ucan_dist.load(stored)
+    for kind, actual in (("release", release.name), ("space", release.space)):
+        assert ucan_dist.load(stored, **{f"expect_{kind}": actual}).name == release.name
+        with pytest.raises(ucan_dist.ReleaseConflict) as conflict:
+            ucan_dist.load(stored, **{f"expect_{kind}": "other"})
+        assert (conflict.value.release, conflict.value.space) == (release.name, release.space)
+        for verb in ("search", "recommend"):
+            query = (verb, stored, "south-0", "--within", "north", f"--expect-{kind}")
+            assert ucan(*query, actual).code == 0
+            refused = ucan(*query, "other")
+            assert (refused.code, refused.out, str(conflict.value) in refused.err) == (2, "", True)
 
 
 def test_its_alignment_is_reused_and_it_is_removed_whole(cluster, stored, tmp_path):

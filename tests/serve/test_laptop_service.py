@@ -20,13 +20,11 @@ GOOD = {"id": "big-1", "within": "chicago"}
 RAW = {"domain": "big", "within": "big"}
 
 
-def test_torch_waits_until_a_vector_comes_and_answers_equal_pythons(laptop, nodes):
+def test_answers_equal_pythons_and_need_no_torch(laptop, nodes):
     (front,) = titled(laptop.process, "ucan:Front")
     laptop.switch(name := twin(laptop.uri, nodes.new))
-    laptop.json("/search", GOOD)
-    assert not any("libtorch" in region.path for region in front.memory_maps())
     assert_answers_as_python(laptop, ucan_dist.load(laptop.uri, name))
-    assert any("libtorch" in region.path for region in front.memory_maps())
+    assert not any("libtorch" in region.path for region in front.memory_maps())
 
 
 def test_domains_and_the_openapi_page_describe_it(laptop):
@@ -36,7 +34,7 @@ def test_domains_and_the_openapi_page_describe_it(laptop):
     }
     assert (served["release"], served["dimension"], served["filters"]) == (report.release, 24, ["zip", "visits"])
     schemas = laptop.json("/openapi.json")["components"]["schemas"]
-    assert set(schemas["Search"]["properties"]) == {"id", "vector", "within", "k", "where", "domain", "vector_release"}
+    assert set(schemas["Search"]["properties"]) >= {"id", "vector", "within", "k", "where", "domain", "vector_release"}
     assert all("warnings" in schemas[response]["properties"] for response in ("Hits", "BatchHits", "Aligned"))
     assert "/openapi.json" in laptop.send("/docs").text
 

@@ -1,101 +1,31 @@
 """A fitted alignment: one map for each domain, whichever method made it."""
 
+from __future__ import annotations
+
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from numpy.typing import ArrayLike, DTypeLike
-from torch import Tensor
 
-from ucan_dist.align.batched import BatchedMaps
+from ucan_dist.align.maps import ClusterShifts, DomainMap
 from ucan_dist.data.arrays import as_domains, as_matrix, group_rows
 from ucan_dist.data.domain_arrays import DomainArrays, ragged_rows
-from ucan_dist.device import to_device
 from ucan_dist.errors import InputError, unknown
-from ucan_dist.numerics.mlp import forward
-from ucan_dist.numerics.sphere import scale_to_sphere
+from ucan_dist.numerics.sphere import unit
 from ucan_dist.records import BetweenSources, DomainReport, Gain, QueryTest, Ranking
 from ucan_dist.storage.hashing import checksum, fingerprint
 
+if TYPE_CHECKING:
+    from ucan_dist.align.batched import BatchedMaps
 
-def apply_generator(layers: Sequence[Tensor], started: Tensor, residual: bool, sphere: bool) -> Tensor:
-    """Apply a stack of generators to rows (models, rows, d). With `sphere`, rows come and go with length sqrt(d)."""
-    output = forward(layers, started)
-    output = started + output if residual else output.float()
-    return scale_to_sphere(output) if sphere else output
-
-
-@dataclass(frozen=True)
-class ClusterShifts:
-    """A shift for each soft cluster. A raw unit row x is shifted by softmax(x @ gate + gate_bias) @ shifts."""
-
-    gate: Tensor
-    """(the domain's raw width, clusters)."""
-    gate_bias: Tensor
-    """(clusters,)."""
-    shifts: Tensor
-    """(clusters, d), in the aligned space."""
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        """Return the shift (rows, d) of each row."""
-        return (rows @ self.gate).add_(self.gate_bias).softmax(-1) @ self.shifts
-
-
-@dataclass(frozen=True)
-class DomainMap:
-    """The map from one domain into the shared space: an affine start, and then a generator if there is one.
-
-    For a unit row x, the start is s = normalise(x @ matrix + bias), and the result is normalise(s + mlp(s)).
-    If there are `clusters`, their shift is added beside the bias.
-    """
-
-    matrix: Tensor
-    """(the domain's raw width, d), where d is the width of the aligned vectors."""
-    bias: Tensor
-    """(d,)."""
-    layers: tuple[Tensor, ...] = ()
-    """The generator's weights and biases, alternating. There are none if the start is the whole map."""
-    residual: bool = True
-    """Whether the generator's output is added to its input. In the papers' own method it replaces it."""
-    sphere: bool = True
-    """Whether the map works on directions. It is false only for baselines fitted with `normalise=False`."""
-    clusters: ClusterShifts | None = None
-
-    @classmethod
-    def shift(cls, bias: Tensor, sphere: bool = True) -> "DomainMap":
-        """Return the map that only adds `bias` (d,)."""
-        return cls(torch.eye(len(bias), device=bias.device), bias, sphere=sphere)
-
-    def apply_start(self, rows: Tensor) -> Tensor:
-        """Return the generator's input (rows, d). With `sphere`, `rows` have length 1, and the result sqrt(d)."""
-        started = (rows @ self.matrix.to(rows.device)).add_(self.bias.to(rows.device))
-        if self.clusters:
-            started += to_device(self.clusters, rows.device)(rows)
-        if not self.sphere:
-            return started
-        # A row that sits exactly on the domain's mean has no direction left. It keeps its own, and stays searchable.
-        width = min(rows.shape[-1], started.shape[-1])
-        started[..., :width].add_(rows[..., :width], alpha=1e-9)
-        return scale_to_sphere(started)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        """Return the aligned rows (rows, d). With `sphere`, both `rows` and the result have length 1."""
-        mapped = self.apply_start(rows)
-        if self.layers and rows.dim() == 3:  # `batched` has stacked several maps, and their rows.
-            mapped = apply_generator(self.layers, mapped, self.residual, self.sphere)
-        elif self.layers:
-            stack_of_one = [layer.to(rows.device)[None] for layer in self.layers]
-            mapped = apply_generator(stack_of_one, mapped[None], self.residual, self.sphere)[0]
-        return mapped / mapped.shape[-1] ** 0.5 if self.sphere else mapped
-
-    def to(self, device: torch.device | str) -> "DomainMap":
-        """Return the same map with its tensors on `device`."""
-        return to_device(self, device)
+Framework = Literal["torch", "numpy"]
+NUMPY_BLOCK_ROWS = 4_096
+"""NumPy maps this many rows in one call: enough to hide the call's cost, and few enough to keep the copies small."""
 
 
 @dataclass(frozen=True)
@@ -154,11 +84,27 @@ class Alignment:
                     f'The vectors have {vectors.shape[1]} dimensions, and the alignment {width} for "{domain}".'
                 )
         out = np.empty((sum(map(len, groups.values())), self.dimension), dtype)
-        self._batched.apply(vectors, groups, out, grouped)
+        in_numpy = isinstance(self.maps[self.target].bias, np.ndarray)
+        (self._apply_in_numpy if in_numpy else self._batched.apply)(vectors, groups, out, grouped)
         return out
+
+    def _apply_in_numpy(
+        self, vectors: np.ndarray, groups: Mapping[str, np.ndarray], out: np.ndarray, grouped: bool
+    ) -> None:
+        """Do what `BatchedMaps.apply` does, one domain at a time, which is quicker for the few rows of a query."""
+        position = 0
+        for domain, rows in groups.items():
+            domain_map: Any = self.maps[domain]
+            for start in range(0, len(rows), NUMPY_BLOCK_ROWS):
+                block = rows[start : start + NUMPY_BLOCK_ROWS]
+                destinations = slice(position, position + len(block)) if grouped else block
+                out[destinations] = domain_map(unit(vectors[block]) if domain_map.sphere else vectors[block])
+                position += len(block)
 
     @functools.cached_property
     def _batched(self) -> BatchedMaps:
+        from ucan_dist.align.batched import BatchedMaps
+
         return BatchedMaps(self.maps)
 
     def to_files(self) -> tuple[bytes, bytes]:
@@ -169,16 +115,16 @@ class Alignment:
         the domain's raw vectors are not as wide as the aligned ones.
         """
         domains: dict[str, Any] = {}
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, np.ndarray] = {}
         for number, (name, domain_map) in enumerate(self.maps.items()):
             clusters = vars(domain_map.clusters).values() if domain_map.clusters else ()
             parameters = [
-                tensor.cpu().clone(memory_format=torch.contiguous_format)
+                np.ascontiguousarray(tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy())
                 for tensor in (domain_map.matrix, domain_map.bias, *domain_map.layers, *clusters)
             ]
             tensors |= {f"{number}.{index}": tensor for index, tensor in enumerate(parameters)}
             domains[name] = {
-                "fingerprint": fingerprint([checksum(tensor.numpy()) for tensor in parameters], domain_map.residual),
+                "fingerprint": fingerprint([checksum(tensor) for tensor in parameters], domain_map.residual),
                 "layers": len(domain_map.layers),
                 "residual": domain_map.residual,
                 "sphere": domain_map.sphere,
@@ -189,12 +135,17 @@ class Alignment:
         description = {"method": self.method, "target": self.target, "ranking": self.ranking, "domains": domains}
         tests = {"between_sources": self.between_sources, "queries": self.queries}
         description |= {name: test.model_dump(mode="json") for name, test in tests.items() if test}
-        return json.dumps(description, indent=1).encode(), safetensors.torch.save(tensors)
+        return json.dumps(description, indent=1).encode(), safetensors.numpy.save(tensors)
 
     @classmethod
-    def from_files(cls, description: bytes, weights: bytes) -> "Alignment":
-        """Return the alignment that `to_files` wrote."""
-        stored, tensors = json.loads(description), safetensors.torch.load(weights)
+    def from_files(cls, description: bytes, weights: bytes, framework: Framework = "torch") -> Alignment:
+        """Return the alignment that `to_files` wrote. In NumPy it can transform vectors without importing torch."""
+        stored = json.loads(description)
+        tensors: dict[str, Any] = safetensors.numpy.load(weights)
+        if framework == "torch":
+            import torch
+
+            tensors = {name: torch.from_numpy(array) for name, array in tensors.items()}
         maps, reports = {}, {}
         for number, (name, domain) in enumerate(stored["domains"].items()):
             count = 2 + domain["layers"]

@@ -10,6 +10,8 @@ Verbs = Any
 _SHARED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "output": {"metavar": "OUTPUT", "help": "the folder or URI that `ucan run` wrote its releases to"},
     "--release": {"metavar": "NAME", "help": "use this release (default: the current one)"},
+    "--expect-release": {"metavar": "NAME", "help": "fail unless this is the release that would answer"},
+    "--expect-space": {"metavar": "ID", "help": "fail unless the release that would answer is in this space"},
     "--within": {"required": True, "metavar": "DOMAIN", "help": "the domain to search in"},
     "--where": {
         "action": "append",

@@ -13,11 +13,12 @@ from ucan_dist.terminal import printable, table
 
 if TYPE_CHECKING:
     from ucan_dist.release.query.answer import Answer
+    from ucan_dist.release.query.opened import Release
 
 
 def add(verbs: Verbs) -> None:
     """Add the three verbs to the command."""
-    shared = ("output", "--within", "--where", "--release")
+    shared = ("output", "--within", "--where", "--release", "--expect-release", "--expect-space")
     summary = "find the rows of a domain that are most similar to a given row"
     search = verb(verbs, "search", _search, summary, *shared, "--json")
     search.add_argument("id", metavar="ID", help="the id of the row to search from").required = False
@@ -58,6 +59,12 @@ def add(verbs: Verbs) -> None:
         parser.add_argument("-k", type=int, default=default_k, help=f"the number of hits (default: {default_k})")
 
 
+def _open(options: Namespace) -> "Release":
+    return api.load(
+        options.output, options.release, expect_release=options.expect_release, expect_space=options.expect_space
+    )
+
+
 def _search(options: Namespace) -> None:
     if (options.id is None) == (options.vector is None):
         raise InputError("Give either an ID or --vector to search from.")
@@ -65,7 +72,7 @@ def _search(options: Namespace) -> None:
         raise InputError("--vector-release goes with --vector. To search an earlier release by id, give --release.")
     if options.vector is not None and options.domain is None:
         raise InputError("Give the domain of the vector with --domain.")
-    release, where = api.load(options.output, options.release), _filters(options.where)
+    release, where = _open(options), _filters(options.where)
     if options.vector is None:
         answer = release.answer_ids([options.id], options.within, options.k, where, options.domain)
     else:
@@ -85,7 +92,7 @@ def _parse_vector(text: str) -> list[float]:
 
 
 def _recommend(options: Namespace) -> None:
-    release = api.load(options.output, options.release)
+    release = _open(options)
     where = _filters(options.where)
     weights = [options.weights] if options.weights else None
     answer = release.answer_histories(
@@ -103,7 +110,7 @@ def _recommend(options: Namespace) -> None:
 def _export(options: Namespace) -> None:
     from ucan_dist.pipeline.export import export
 
-    release = api.load(options.output, options.release)
+    release = _open(options)
     export(release, options.source, options.within, options.to, options.k, _filters(options.where), options.address)
     _print_warnings(release.warnings_for([options.source, options.within]))
     print(printable(options.to))

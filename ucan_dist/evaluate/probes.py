@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ucan_dist.device import fast_dtype, memory_scale, seeded
+from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import solve_positive_definite
-from ucan_dist.numerics.mlp import forward, init_layers, systematic_resample, train
+from ucan_dist.numerics.mlp import init_layers, systematic_resample, train
 
 FOLD_ROWS = 512
 """Each fold of each domain is resampled to this many rows, so that all pairs have one shape and can be stacked. Two

@@ -11,15 +11,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu
 from torch.optim.adamw import adamw
 
 from ucan_dist.device import autocast, fast_dtype, to_device
 
 Batch = TypeVar("Batch")
-
-LEAKY_SLOPE = 0.2
-"""The slope of the activation below zero, as is usual in GANs. Stored maps were trained with it: it must not change."""
 
 
 def init_layers(
@@ -35,14 +31,6 @@ def init_layers(
         weight = (2 * torch.rand(fan_in, fan_out, generator=generator) - 1) / fan_in**0.5
         layers += [weight.repeat(num_models, 1, 1), torch.zeros(num_models, 1, fan_out)]
     return [parameter.requires_grad_() for parameter in to_device(layers, device)]
-
-
-def forward(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
-    """Map `inputs` (models, rows, in) to (models, rows, out), with a leaky ReLU between each two layers."""
-    outputs = torch.baddbmm(layers[1], inputs, layers[0])
-    for weight, bias in zip(layers[2::2], layers[3::2], strict=True):
-        outputs = torch.baddbmm(bias, leaky_relu(outputs, LEAKY_SLOPE, inplace=True), weight)
-    return outputs
 
 
 def train(

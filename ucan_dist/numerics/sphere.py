@@ -1,14 +1,14 @@
-"""Scaling rows to a fixed length."""
+"""Scaling rows to a fixed length, in NumPy or torch."""
 
-from torch import Tensor
-from torch.nn.functional import normalize
+from ucan_dist.numerics.backend import Array, row_max, row_norm, rsqrt
 
 
-def unit(rows: Tensor) -> Tensor:
+def unit(rows: Array) -> Array:
     """Return the rows (..., d) with length 1. Dividing by the largest entry first keeps the squares within float32."""
-    return normalize(rows / rows.abs().amax(-1, keepdim=True).clamp(min=1e-38), dim=-1)
+    scaled = rows / row_max(abs(rows)).clip(min=1e-38)
+    return scaled / row_norm(scaled).clip(min=1e-12)
 
 
-def scale_to_sphere(rows: Tensor) -> Tensor:
+def scale_to_sphere(rows: Array) -> Array:
     """Return the rows (..., d) with length sqrt(d), at which a coordinate has a variance near 1, as an MLP expects."""
-    return rows * rows.square().mean(-1, keepdim=True).clamp(min=1e-24).rsqrt()
+    return rows * rsqrt((rows**2).mean(-1, keepdims=True).clip(min=1e-24))

@@ -74,7 +74,7 @@ def recommend_batch(release: Release, requests: Sequence[RecommendBatchRequest])
 def transform(release: Release, requests: Sequence[TransformRequest]) -> list[bytes]:
     """Answer one request to align raw vectors."""
     (request,) = requests
-    vectors = release.alignment_for(request.vector_release).transform(request.vectors, request.domains).tolist()
+    vectors = release.align_vectors(request.vectors, request.domains, request.vector_release).tolist()
     domains = [request.domains] if isinstance(request.domains, str) else request.domains
     return [_response(release, release.warnings_for(domains), vectors=vectors)]
 

@@ -1,7 +1,6 @@
 """The error that the service turns into an HTTP response."""
 
-from ucan_dist.errors import InputError, UcanError, explained
-from ucan_dist.release.query.earlier_maps import OtherSpaceError
+from ucan_dist.errors import InputError, ReleaseConflict, UcanError, explained
 
 
 class HTTPError(UcanError):
@@ -20,6 +19,6 @@ class HTTPError(UcanError):
         user_error = explained(error)
         if isinstance(user_error, HTTPError):
             return cls(user_error.status, str(user_error))
-        if isinstance(user_error, OtherSpaceError):
+        if isinstance(user_error, ReleaseConflict):
             return cls(409, str(user_error))
         return cls(400 if isinstance(user_error, InputError) else 500, str(user_error))

@@ -85,6 +85,12 @@ class RequestBody(Schema):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    release: Name | None = Field(
+        None, description="Answer from this release, even if another has become current. If it is gone, status 409."
+    )
+    expect_release: Name | None = Field(None, description="Give status 409 unless this is the release that answers.")
+    expect_space: Name | None = Field(None, description="Give status 409 unless the answer is in this space.")
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
         """Parse a body as JSON, or raise an `InputError` that names one thing that is wrong with it.
@@ -282,3 +288,5 @@ class ErrorResponse(Schema, openapi_name="Problem"):
     """What was wrong with a request."""
 
     detail: str
+    release: str | None = Field(None, description="The release that would have answered, if the request got that far.")
+    space: str | None = Field(None, description="The id of that release's space.")

@@ -25,9 +25,13 @@ class ReleaseWatcher:
 
     `open_release` takes a name and returns that release, ready for queries. If it raises, the release is *refused*: the
     one in use stays, and the refused one is tried again at a later poll, since it may have been repaired by then.
+    With the name of a release in `only`, the watcher holds that one, wherever the pointer goes.
     """
 
-    def __init__(self, output: str, open_release: Callable[[str], Awaitable[Release]], metrics: Metrics) -> None:
+    def __init__(
+        self, output: str, open_release: Callable[[str], Awaitable[Release]], metrics: Metrics, only: str | None = None
+    ) -> None:
+        self._only = only
         self._output = Output(output)
         self._open_release = open_release
         self._metrics = metrics
@@ -85,6 +89,8 @@ class ReleaseWatcher:
         if not reading.done() and not self._store_problem:
             self._store_problem = f"{self._output.folder.uri()} does not answer."
         pointer = await reading
+        if self._only:
+            pointer = Pointer(0, self._only, chosen=True)
         if pointer is None:
             raise HTTPError(503, f"There is no release in {self._output.folder.uri()}.")
         self._store_problem = ""
@@ -102,7 +108,7 @@ class ReleaseWatcher:
         self._retry_time = time.monotonic() + self._retry_seconds
         self.refused = pointer
         self._refusal_message = f"Release {pointer.release} is refused: {problem}"
-        if self.release is None:
+        if self.release is None and not self._only:
             await self._fall_back(refused_name=pointer.release)
 
     async def _fall_back(self, refused_name: str) -> None:

@@ -17,8 +17,9 @@ from ucan_dist.align.starts.matching import mutual_matches
 from ucan_dist.align.training.hyperparams import Hyperparams
 from ucan_dist.data.split import Sample
 from ucan_dist.device import autocast, fast_dtype, seeded
+from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import nearest_rotation
-from ucan_dist.numerics.mlp import forward, init_layers
+from ucan_dist.numerics.mlp import init_layers
 
 # These five follow MUSE's paper and its published settings.
 EPOCHS = 5

@@ -16,12 +16,13 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, pad, softplus
 from torch.nn.utils.rnn import pad_sequence
 
-from ucan_dist.align.model import DomainMap, apply_generator
+from ucan_dist.align.maps import DomainMap, apply_generator
 from ucan_dist.align.starts.closed_form import WeightedPair
 from ucan_dist.align.training.hyperparams import Hyperparams
 from ucan_dist.align.training.losses import KnownPairs, label_loss, neighbour_loss, pairwise_loss
 from ucan_dist.device import autocast, seeded, to_host
-from ucan_dist.numerics.mlp import FusedAdamW, forward, init_layers
+from ucan_dist.numerics.forward import forward
+from ucan_dist.numerics.mlp import FusedAdamW, init_layers
 
 STEPS_PER_DRAW = 100
 """Random numbers are drawn on the CPU for this many steps at once, which spares a GPU a copy at every step."""

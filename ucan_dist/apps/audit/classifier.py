@@ -15,7 +15,8 @@ from torch.nn.functional import cross_entropy
 
 from ucan_dist.apps.audit.temporal import init_convolutions, series_scales, summarise_series, summary_width
 from ucan_dist.device import autocast, best_device, plain_torch, retry_out_of_memory, seeded
-from ucan_dist.numerics.mlp import forward, init_layers, train
+from ucan_dist.numerics.forward import forward
+from ucan_dist.numerics.mlp import init_layers, train
 
 # The paper gives no sizes. Larger ones fit the true labels better, but cost time and also memorise more false labels.
 HIDDEN_UNITS = 256

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ucan_dist.numerics.mlp import forward, init_layers
+from ucan_dist.numerics.forward import forward
+from ucan_dist.numerics.mlp import init_layers
 
 # Wider kernels and more filters can tell more patterns apart, and every step of every row pays for them.
 KERNEL_SIZE = 4

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ucan_dist.device import best_device, fast_dtype, seeded
-from ucan_dist.numerics.mlp import forward, init_layers, systematic_resample, train
+from ucan_dist.numerics.forward import forward
+from ucan_dist.numerics.mlp import init_layers, systematic_resample, train
 
 # A larger network or a longer training would find fainter structure, and would make `measure` slower. These values
 # score within about 0.01 AUC of `MLPClassifier` on the real data sets of benchmarks/measure.py.

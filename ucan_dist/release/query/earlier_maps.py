@@ -1,24 +1,16 @@
 """The maps of other releases, for raw vectors that come from the embedding model of their time."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ucan_dist.errors import InputError, shortened
+from ucan_dist.align.model import Alignment, Framework
+from ucan_dist.errors import InputError, ReleaseConflict, shortened
 from ucan_dist.release.manifest import DESCRIPTION, WEIGHTS, Manifest
 from ucan_dist.release.output import Output
 
-if TYPE_CHECKING:
-    from ucan_dist.align.model import Alignment
-
 OPEN_ALIGNMENTS = 4
 """This many stay in memory. Callers seldom lag behind by more than a few models."""
-
-
-class OtherSpaceError(InputError):
-    """A raw vector belongs to a release whose aligned vectors cannot be compared with those being searched."""
 
 
 class EarlierMaps(NamedTuple):
@@ -39,11 +31,11 @@ class OtherReleases:
         """Return what a domain of `release` is called in this one."""
         if domain in self._manifest.shards:
             return domain
-        return _renamed(domain, self._maps(release).first_names, self._manifest.first_names)
+        return _renamed(domain, self._maps(release, "numpy").first_names, self._manifest.first_names)
 
-    def alignment(self, release: str) -> Alignment:
+    def alignment(self, release: str, framework: Framework) -> Alignment:
         """Return the alignment of `release`. It also knows a renamed domain by the name that it has now."""
-        return self._maps(release).alignment
+        return self._maps(release, framework).alignment
 
 
 def _renamed(domain: str, first_names: dict[str, str], other_first_names: dict[str, str]) -> str:
@@ -51,9 +43,7 @@ def _renamed(domain: str, first_names: dict[str, str], other_first_names: dict[s
     return next((name for name, first in other_first_names.items() if first == first_name), first_name)
 
 
-def _open(output: Output, manifest: Manifest, name: str) -> EarlierMaps:
-    from ucan_dist.align.model import Alignment
-
+def _open(output: Output, manifest: Manifest, name: str, framework: Framework) -> EarlierMaps:
     try:
         folder, other = output.open(name)
     except InputError:
@@ -62,11 +52,13 @@ def _open(output: Output, manifest: Manifest, name: str) -> EarlierMaps:
             f"been removed, send a vector from the embedding model of release {manifest.name}."
         ) from None
     if other.space != manifest.space:
-        raise OtherSpaceError(
+        raise ReleaseConflict(
             f"The vector belongs to release {name}, which is in space {other.space}, and release {manifest.name} is in "
-            f"space {manifest.space}. Send a vector from the embedding model of release {manifest.name}."
+            f"space {manifest.space}. Send a vector from the embedding model of release {manifest.name}.",
+            manifest.name,
+            manifest.space,
         )
-    alignment = Alignment.from_files(other.read(folder, DESCRIPTION), other.read(folder, WEIGHTS))
+    alignment = Alignment.from_files(other.read(folder, DESCRIPTION), other.read(folder, WEIGHTS), framework)
     former = {domain: _renamed(domain, manifest.first_names, other.first_names) for domain in manifest.shards}
     maps = {domain: alignment.maps[then] for domain, then in former.items() if then in alignment.maps}
     return EarlierMaps(dataclasses.replace(alignment, maps={**maps, **alignment.maps}), other.first_names)

@@ -1,4 +1,4 @@
-"""`Release`, the public class for searching a release. It needs no Ray, and loads torch only to map a raw vector."""
+"""`Release`, the public class for searching a release. Its queries need neither Ray nor torch."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from ucan_dist.align.model import Alignment
 from ucan_dist.config import MAX_TASTE
 from ucan_dist.data.arrays import as_ids, as_matrix, as_name
-from ucan_dist.errors import InputError
+from ucan_dist.errors import InputError, ReleaseConflict, shortened
 from ucan_dist.index.library import check_install
 from ucan_dist.index.shard_set import LocalShards, ShardSet
 from ucan_dist.records import Report
@@ -30,8 +31,6 @@ from ucan_dist.release.query.queries import Queries, Where, Within
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-    from ucan_dist.align.model import Alignment
 
 
 class Release:
@@ -71,7 +70,7 @@ class Release:
         self._queries = Queries(self.manifest, self._lookup, shards, self._report)
         if resident:
             self.manifest.check_sizes(self.folder)
-            _ = self.report, self.blend, self._alignment_files  # Each is cached once it has been read.
+            _ = self.report, self.blend, self._numpy_alignment  # Each is cached once it has been read.
             self._lookup.open_all()
             local.open_all(self.weight)
 
@@ -86,8 +85,6 @@ class Release:
     @functools.cached_property
     def alignment(self) -> Alignment:
         """The fitted maps, which turn raw vectors into aligned ones. Reading this loads torch."""
-        from ucan_dist.align.model import Alignment
-
         return Alignment.from_files(*self._alignment_files)
 
     def alignment_for(self, vector_release: str | None) -> Alignment:
@@ -97,7 +94,24 @@ class Release:
         """
         if vector_release is None or vector_release == self.name:
             return self.alignment
-        return self._others.alignment(as_name(vector_release))
+        return self._others.alignment(as_name(vector_release), "torch")
+
+    def align_vectors(self, vectors: ArrayLike, domains: ArrayLike, vector_release: str | None = None) -> np.ndarray:
+        """Return what `alignment_for(vector_release).transform` does. This uses NumPy, so it does not load torch."""
+        if vector_release is None or vector_release == self.name:
+            return self._numpy_alignment.transform(vectors, domains)
+        return self._others.alignment(as_name(vector_release), "numpy").transform(vectors, domains)
+
+    def expect(self, release: str | None = None, space: str | None = None) -> None:
+        """Raise a `ReleaseConflict` unless this release has the name `release` and is in `space`, where given."""
+        for kind, expected, actual in (("release", release, self.name), ("space", space, self.space)):
+            if expected is not None and expected != actual:
+                found = f"Found release {self.name}, in space {self.space}."
+                raise ReleaseConflict(f'Expected {kind} "{shortened(expected)}". {found}', self.name, self.space)
+
+    @functools.cached_property
+    def _numpy_alignment(self) -> Alignment:
+        return Alignment.from_files(*self._alignment_files, "numpy")
 
     @functools.cached_property
     def _alignment_files(self) -> tuple[bytes, bytes]:
@@ -214,8 +228,7 @@ class Release:
     ) -> Answer:
         """Return the hits of `search_vectors` together with its warnings."""
         matrix = as_matrix(vectors)
-        self._queries.check(within, len(matrix), k, where)  # A wrong argument need not wait for torch to load.
-        aligned = self.alignment_for(vector_release).transform(matrix, domain)
+        aligned = self.align_vectors(matrix, domain, vector_release)
         if vector_release is not None:
             domain = self._others.renamed(as_name(domain), vector_release)
         return self._queries.by_vector(aligned, None, domain, within, k, where)
