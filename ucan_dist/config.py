@@ -300,6 +300,8 @@ class Config(Reading):
     """A table of source_id, source_domain, target_id and target_domain, whose rows each name the same thing twice."""
     filters: Many[str] = ()
     """Further columns that queries may filter on."""
+    display: Many[str] = ()
+    """Columns, such as a name, that are stored only to be shown with hits."""
     visits: Uri | None = None
     """A table of who visited what, to which recommendations are fitted."""
     visit_columns: VisitColumns = VisitColumns()
@@ -331,7 +333,7 @@ class Config(Reading):
         roles = {self.columns.id, self.columns.domain, self.columns.vector, "id", "domain", "vector"}
         for name in self.carried:
             if name.casefold() in {role.casefold() for role in roles}:
-                raise ValueError(f'"{name}" names the id, domain or vector, so it cannot also be kept or filtered on')
+                raise ValueError(f'"{name}" names the id, domain or vector, so it cannot also be kept or stored')
         return self
 
     def as_json(self) -> dict[str, Any]:
@@ -347,6 +349,16 @@ class Config(Reading):
     @property
     def carried(self) -> tuple[str, ...]:
         """The columns that go through to the release beside id, domain and vector."""
+        return self.filterable + self.display_only
+
+    @property
+    def display_only(self) -> tuple[str, ...]:
+        """The carried columns that have no other role than to be shown."""
+        return tuple(name for name in dict.fromkeys(self.display) if name not in self.filterable)
+
+    @property
+    def filterable(self) -> tuple[str, ...]:
+        """The carried columns that a query may filter on."""
         weight = () if self.columns.weight is None else (self.columns.weight,)
         match = () if self.match is None or self.match_column == "id" else (self.match,)
         return tuple(dict.fromkeys(self.keep + self.filters + weight + match))

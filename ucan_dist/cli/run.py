@@ -35,6 +35,12 @@ def add(verbs: Verbs) -> None:
         help="a label, such as category, that the alignment should preserve; may be repeated",
     )
     run.add_argument(
+        "--display",
+        action="append",
+        metavar="COLUMN",
+        help="a column, such as a name, to store only for showing with hits; may be repeated",
+    )
+    run.add_argument(
         "--match", metavar="COLUMN", help="a column, such as id, whose equal values are the same thing in two domains"
     )
     run.add_argument("--pairs", metavar="URI", help="a table of ids that are the same thing in two domains")
@@ -51,7 +57,7 @@ def add(verbs: Verbs) -> None:
 
 def _run(options: Namespace) -> None:
     with _failure_as_json() if options.json else contextlib.nullcontext():
-        names = ("input", "output", "keep", "match", "pairs", "visits", "queries")
+        names = ("input", "output", "keep", "display", "match", "pairs", "visits", "queries")
         flags = {name: getattr(options, name) for name in names}
         config = Config.read(options.config, options.set, **flags, **{"columns.weight": options.weight})
         print(_plan(config, options) if options.dry_run else _build(config, options))

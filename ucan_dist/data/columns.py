@@ -174,7 +174,9 @@ class FileColumns:
         return found or name
 
     def missing_carried(self, name: str, needs_ids: bool) -> InputError:
-        return self.missing(name, "Check keep, filters and columns.weight." if needs_ids else "Name one of these.")
+        return self.missing(
+            name, "Check keep, filters, display and columns.weight." if needs_ids else "Name one of these."
+        )
 
     def _domain(self, carried: Sequence[str], usual: Roles | None, notes: list[str]) -> str | Constant | None:
         """Return None if the file's name has to stand in."""

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from ucan_dist.config import Index
-from ucan_dist.data.keys import row_keys
 from ucan_dist.device import plain_torch
 from ucan_dist.errors import InputError
 from ucan_dist.index.encoding import filled_index
@@ -19,6 +19,7 @@ from ucan_dist.index.library import index_width, new_index, zero_padded
 from ucan_dist.index.products import TRAINING_ROWS_PER_LIST, Offload, Partition, hub_penalties, partition_rows, run_here
 from ucan_dist.index.readback import read_back
 from ucan_dist.index.recall import Calibration, Tuning
+from ucan_dist.index.row_files import row_files
 from ucan_dist.index.searcher import Searcher
 from ucan_dist.index.shard import Shard
 
@@ -36,12 +37,13 @@ def build_shard(
     settings: Index,
     csls: bool,
     offload: Offload = run_here,
+    display: Sequence[str] = (),
 ) -> tuple[Shard, dict[str, Any]]:
     """Build one shard from its rows and their aligned vectors (rows, d). Return its record, and its files by name.
 
-    `table` has the columns `id` and `domain`, and then the filter columns. `calibration_queries` (queries, d) are
-    aligned rows of other domains, if there are any. Recall is measured on them, and CSLS finds the shard's hubs with
-    them. The large matrix products go through `offload`, and all else is done on this process's CPU.
+    `table` has the columns `id` and `domain`, and then the filter and `display` columns. `calibration_queries`
+    (queries, d) are aligned rows of other domains, if there are any. Recall is measured on them, and CSLS finds the
+    shard's hubs with them. The large matrix products go through `offload`, and all else is done on this CPU.
     """
     others = calibration_queries.astype(np.float32).reshape(-1, vectors.shape[1])
     with tempfile.TemporaryDirectory(prefix="ucan-shard-") as folder:
@@ -49,7 +51,7 @@ def build_shard(
         factory, tuning = _write_index(path, vectors, others, settings, csls, offload)
         data = path.read_bytes()
     shard = Shard(name=name, rows=len(table), factory=factory, **tuning._asdict())
-    return shard, {shard.index_file: data, shard.rows_file: rows_file(table)}
+    return shard, {shard.index_file: data, **row_files(shard, table, display)}
 
 
 @plain_torch()
@@ -111,19 +113,3 @@ def _choose_codec(rows: np.ndarray, dimension: int, partition: Partition, calibr
 def list_count(rows: int) -> int:
     """Return the number of IVF lists: about 2 sqrt(rows) in steps of 16, but no more than the rows can train."""
     return max(MIN_LISTS, min(round(2 * math.sqrt(rows) / 16) * 16, rows // TRAINING_ROWS_PER_LIST))
-
-
-def rows_file(table: pa.Table) -> pa.Buffer:
-    """Return a shard's Arrow IPC file, which can be memory-mapped and searched with no further work.
-
-    `id` and each `column:NAME` are in the order of the index. `key` holds the rows' keys in sorted order, and `row`
-    says which row each key belongs to.
-    """
-    keys = row_keys(table["id"].combine_chunks(), table["domain"].combine_chunks())
-    order = keys.argsort()
-    columns = {"id": table["id"], "key": keys[order], "row": order.astype(np.uint32)}
-    table = pa.table(columns | {f"column:{name}": table[name] for name in table.column_names[2:]})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return sink.getvalue()

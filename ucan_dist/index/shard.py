@@ -42,3 +42,8 @@ class Shard(Record):
     def rows_file(self) -> str:
         """The name of the Arrow file in the release that holds the ids and filter columns."""
         return f"shards/{self.name}.arrow"
+
+    @property
+    def display_file(self) -> str:
+        """The name of the Arrow file with the columns that are stored for display alone, if the release has any."""
+        return f"shards/display-{self.name.removeprefix('shard-')}.arrow"

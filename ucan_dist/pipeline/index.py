@@ -42,9 +42,9 @@ def build_shards(
 
     A shard of the `previous` release is kept while most of its rows remain, with the others marked as gone.
     """
-    settings, csls = job.config.index, ranking == "csls"
+    settings, csls, display = job.config.index, ranking == "csls", job.config.display_only
     # With CSLS, a shard's hub penalties depend on the other domains' maps too.
-    settings_key = fingerprint(settings.model_dump(), csls and alignment.fingerprint)
+    settings_key = fingerprint(settings.model_dump(), csls and alignment.fingerprint, *display)
     previous_shards = previous.shards if previous else {}
     plans = {
         domain: _plan_domain(job, ranges, previous_shards.get(domain, []), settings_key)
@@ -59,7 +59,7 @@ def build_shards(
 
     files = sorted({row_range.file for ranges in row_groups.values() for row_range in ranges})
     stamps = tuple(job.workspace.stamps(files).items())
-    builder = _ShardBuilder(placed, stamps, settings, csls, settings_key, job.cluster.gpu_pool.client())
+    builder = _ShardBuilder(placed, stamps, settings, csls, display, settings_key, job.cluster.gpu_pool.client())
     results = job.finish(builder.build, tasks)
     shards = {
         domain: [Shard(name=name, gone=plan.gone, **results[name]["shard"]) for name, plan in domain_plans.items()]
@@ -97,6 +97,7 @@ class _ShardBuilder:
     stamps: FileStamps
     settings: Index
     csls: bool
+    display: Sequence[str]
     settings_key: str
     gpus: GpuClient
 
@@ -106,7 +107,9 @@ class _ShardBuilder:
 
         table, vectors = _aligned_reader(self.placed.uri, self.stamps).read(rows.ranges)
         queries = self.placed.calibration_queries(rows.domain)
-        shard, files = build_shard(task.key, table, vectors, queries, self.settings, self.csls, self.gpus.run)
+        shard, files = build_shard(
+            task.key, table, vectors, queries, self.settings, self.csls, self.gpus.run, self.display
+        )
         for name, data in files.items():
             task.write(name, data)
         return {"shard": shard.model_dump(exclude={"name", "gone"}), "runs": rows.ranges, "recipe": self.settings_key}

@@ -124,6 +124,8 @@ class Manifest(Record):
     ranking: Ranking
     filters: list[str]
     """The columns that a query may filter on."""
+    display: list[str] = []
+    """The columns that are stored only to be shown with hits. If there are any, each shard has a `display_file`."""
     shards: dict[str, list[Shard]]
     """Each domain's shards."""
     lookup: list[str]
