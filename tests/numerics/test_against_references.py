@@ -8,7 +8,7 @@ from scipy.linalg import polar
 
 from ucan_dist.numerics.kmeans import assign
 from ucan_dist.numerics.linalg import Spectrum, gaussian_transport, nearest_rotation
-from ucan_dist.numerics.neighbours import hub_penalty, nearest
+from ucan_dist.numerics.neighbours import hub_penalty, nearest, nearest_scores
 
 
 @pytest.mark.parametrize(("rows", "k"), [(5, 10), (200, 1), (1003, 10), (4099, 3)])
@@ -17,6 +17,23 @@ def test_nearest_equals_a_full_sort(rows, k):
     queries, gallery, penalty = rng.normal(size=(700, 6)), rng.normal(size=(rows, 6)), rng.normal(size=rows)
     scores, _ = nearest(tensor(queries), tensor(gallery), k, tensor(penalty))
     np.testing.assert_allclose(scores.cpu(), -np.sort(penalty - queries @ gallery.T)[:, :k], atol=1e-5)
+
+
+@pytest.mark.parametrize("k", [1, 10, 250])
+def test_nearest_finds_distinct_rows_among_ties_and_beside_a_query_that_is_nan(k):
+    """Small whole numbers make many ties and exact products. The product is large enough for oneDNN."""
+    rng = np.random.default_rng(k)
+    queries, gallery = rng.integers(-2, 3, (600, 64)).astype(float), rng.integers(-2, 3, (1_000, 64))
+    queries[0], queries[1] = np.nan, 0
+    scores, indices = (result.cpu().numpy() for result in nearest(tensor(queries), tensor(gallery), k))
+    np.testing.assert_array_equal(scores, -np.sort(-queries @ gallery.T)[:, :k])
+    np.testing.assert_array_equal(scores, np.take_along_axis(queries @ gallery.T, indices, 1))
+    assert np.diff(np.sort(indices)).all()
+
+
+def test_nearest_scores_are_the_maxima_along_both_axes():
+    first, second = (tensor(np.random.default_rng(rows).normal(size=(rows, 6))) for rows in (700, 4_000))
+    torch.testing.assert_close(nearest_scores(first, second), ((first @ second.T).amax(1), (first @ second.T).amax(0)))
 
 
 def test_assign_finds_the_nearest_centre():

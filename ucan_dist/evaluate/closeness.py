@@ -10,7 +10,7 @@ from torch.nn.functional import cosine_similarity
 
 from ucan_dist.evaluate.estimate import Estimate
 from ucan_dist.evaluate.retrieval import K
-from ucan_dist.numerics.neighbours import nearest
+from ucan_dist.numerics.neighbours import nearest, nearest_scores
 
 DISTANCE_FLOOR = 1e-4
 """Added to cosine distances before the logarithm, so that rounding between identical rows counts for nothing."""
@@ -22,7 +22,7 @@ def log_gap(source: Tensor, target: Tensor) -> Estimate:
     Both directions count equally, so a map gains nothing by collapsing the source onto one dense spot. The logarithm
     keeps a cluster that only one domain has from outweighing the rows that do have close neighbours.
     """
-    distances = [1 - nearest(queries, rows, 1)[0][:, 0] for queries, rows in ((source, target), (target, source))]
+    distances = [1 - cosines for cosines in nearest_scores(source, target)]
     weights = [torch.full((len(direction),), 1 / len(direction)) for direction in distances]
     return Estimate((torch.cat(distances).clamp(min=0) + DISTANCE_FLOOR).log(), torch.cat(weights))
 

@@ -1,5 +1,7 @@
 """Exact nearest neighbours by inner product, in bounded memory."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,6 +20,11 @@ MIN_BLOCK_ROWS = 32
 """A matrix product with fewer rows than this makes poor use of each pass over the other matrix."""
 MIN_GROUP_SIZE, MAX_GROUP_SIZE = 4, 32
 """For `_top_k`. Smaller groups save too little to pay for a second pass, and larger ones make that pass long."""
+GROUPS_PER_HIT, LEAST_GROUPS = 4, 64
+"""For `_top_k_on_cpu`. With four groups for each hit, about 1.15 k scores pass the threshold. Fewer than 64 groups
+would not fill the vector registers."""
+LEAST_ONEDNN_PRODUCT = 1 << 25
+"""The multiplications from which oneDNN pays for compiling a kernel for the product's shape."""
 
 
 def block_values(device: torch.device) -> int:
@@ -31,6 +38,24 @@ def block_rows(columns: int, device: torch.device) -> int:
     return max(MIN_BLOCK_ROWS, block_values(device) // max(columns, 1))
 
 
+def inner_products(queries: Tensor, rows: Tensor) -> Tensor:
+    """Return `queries @ rows.T`, without gradients.
+
+    Torch's own float32 product is MKL's, which leaves AVX-512 unused on AMD processors. There oneDNN's, which torch's
+    compiler calls by the operator below, is twice as fast.
+    """
+    is_large = len(queries) * rows.numel() >= LEAST_ONEDNN_PRODUCT
+    if is_large and rows.is_cpu and rows.dtype == queries.dtype == torch.float32 and _has_fast_onednn():
+        queries, rows = queries.detach().contiguous(), rows.detach().contiguous()
+        return torch.ops.mkldnn._linear_pointwise(queries, rows, None, "none", [], "")
+    return queries @ rows.T
+
+
+@functools.cache
+def _has_fast_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
 def nearest(queries: Tensor, rows: Tensor, k: int, penalty: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return the scores and the indices of the k best `rows` (n, d) for each of `queries` (m, d).
 
@@ -38,13 +63,23 @@ def nearest(queries: Tensor, rows: Tensor, k: int, penalty: Tensor | None = None
     """
     top_scores, top_indices = [], []
     for block in queries.split(block_rows(len(rows), rows.device)):
-        scores = block @ rows.T
+        scores = inner_products(block, rows)
         if penalty is not None:
             scores -= penalty
         block_scores, block_indices = _top_k(scores, min(k, len(rows)))
         top_scores.append(block_scores)
         top_indices.append(block_indices)
     return torch.cat(top_scores), torch.cat(top_indices)
+
+
+def nearest_scores(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's highest inner product with a row of the other matrix, for `first` and for `second`."""
+    of_first, of_second = [], []
+    for block in first.split(block_rows(len(second), second.device)):
+        scores = inner_products(block, second)
+        of_first.append(scores.amax(1))
+        of_second.append(scores.amax(0))
+    return torch.cat(of_first), torch.stack(of_second).amax(0)
 
 
 def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -54,6 +89,9 @@ def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     highest maxima, which must hold the k best scores, are searched in full.
     """
     num_queries, num_columns = scores.shape
+    if scores.is_cpu and scores.dtype == torch.float32 and num_queries and k:
+        columns = torch.from_numpy(_top_k_on_cpu(scores.detach(), k))
+        return scores.gather(1, columns), columns
     group_size = min(MAX_GROUP_SIZE, int((num_columns / max(k, 1)) ** 0.5))
     if group_size < MIN_GROUP_SIZE or not num_queries:
         return scores.topk(k, dim=1)
@@ -70,6 +108,26 @@ def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return top_scores, candidates.gather(1, top_candidates)
 
 
+def _top_k_on_cpu(scores: Tensor, k: int) -> np.ndarray:
+    """Return the columns (rows, k) of each row's highest float32 scores. Of equal scores, the first column goes first.
+
+    NumPy sorts with vector instructions, and torch does not. The k-th highest of a row's group maxima is a threshold
+    that its k best scores must reach, and the few scores that do are then sorted, for all the rows at once.
+    """
+    values, (num_queries, num_columns) = scores.numpy(), scores.shape
+    if k == 1:
+        return values.argmax(1)[:, None]
+    num_groups = min(num_columns, max(LEAST_GROUPS, GROUPS_PER_HIT * k))
+    maxima = scores[:, : num_columns - num_columns % num_groups].unflatten(1, (-1, num_groups)).amax(1)
+    is_below = values < np.sort(maxima.numpy(), 1)[:, -k, None]  # NaN is below nothing, so k scores always remain.
+    passed = np.flatnonzero(np.logical_not(is_below, out=is_below))
+    rows, bits = passed // num_columns, values.ravel()[passed].view(np.int32)
+    # A float's bits order as it does, once those of a negative one are inverted. The key is (row, -score, column).
+    keys = ((rows << 32) - (bits ^ ((bits >> 31) & 0x7FFF_FFFF)) - rows) * num_columns + passed
+    keys.sort()
+    return keys[rows.searchsorted(np.arange(num_queries))[:, None] + np.arange(k)] % num_columns
+
+
 def hub_penalty(rows: Tensor, queries: Tensor) -> Tensor:
     """Return half of each row's mean cosine to its nearest queries, as (rows,). Both hold unit vectors.
 
@@ -78,7 +136,7 @@ def hub_penalty(rows: Tensor, queries: Tensor) -> Tensor:
     """
     blocks = rows.split(block_rows(len(queries), rows.device))
     k = min(CSLS_NEIGHBOURS, len(queries))
-    return torch.cat([_top_values(block @ queries.T, k).float().mean(1) for block in blocks]) / 2
+    return torch.cat([_top_values(inner_products(block, queries), k).float().mean(1) for block in blocks]) / 2
 
 
 def _top_values(scores: Tensor, k: int) -> Tensor:
