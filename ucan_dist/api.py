@@ -29,6 +29,7 @@ def fit(
     queries: Any = None,
     ids: Column | None = None,
     baselines: Sequence[Baseline] = (),
+    progress: bool = True,
     **settings: Any,
 ) -> Alignment:
     """Fit an alignment to arrays in memory, without Ray.
@@ -51,15 +52,18 @@ def fit(
 
     `queries` is a table like `pairs`, of queries and their right answers. It only tests the result, and never
     influences the fit. `alignment.queries.gain` then says how much better they do than with the raw vectors.
+
+    Each stage shows its progress, in a notebook or on stderr, unless `progress` is false.
     """
-    from ucan_dist.align.in_memory import fit_arrays
     from ucan_dist.data.arrays import as_name
+    from ucan_dist.in_memory import fit_arrays
+    from ucan_dist.progress import Progress
 
     if settings.get("target") is not None:
         settings["target"] = as_name(settings["target"])
     align = Align.checked(settings)
     if align.reuse:
-        raise InputError("fit() always trains. To apply a stored alignment, use load(output).alignment.transform().")
+        raise InputError("fit() always trains. To apply a stored alignment, use Alignment.load(path).transform().")
     if keep is not None and not (isinstance(keep, Mapping) or (hasattr(keep, "items") and hasattr(keep, "columns"))):
         raise InputError(
             f'keep should map names to labels, as in keep={{"category": labels}}. Found a {type(keep).__name__}.'
@@ -69,7 +73,17 @@ def fit(
             raise unknown("baseline", method, BASELINES)
     keep = {} if keep is None else keep
     return fit_arrays(
-        vectors, domains, keep, weights, align, baselines, match=match, pairs=pairs, queries=queries, ids=ids
+        vectors,
+        domains,
+        keep,
+        weights,
+        align,
+        baselines,
+        Progress(progress),
+        match=match,
+        pairs=pairs,
+        queries=queries,
+        ids=ids,
     )
 
 

@@ -169,7 +169,7 @@ class Align(Section):
     use_labels: bool = True
     """If false, kept columns only score the result."""
     reuse: Uri | None = None
-    """An output whose alignment is applied without training. Only new domains are trained."""
+    """An output or a saved alignment, whose maps are applied without training. Only new domains are trained."""
     space: Literal["keep", "new"] = "keep"
     """Whether a run stays in the space of its output's current release, or begins a new one."""
 

@@ -1,17 +1,20 @@
-"""Reports the stages of a run: a line when each ends, and its progress with an estimate while it runs.
+"""Reports the stages of a run or a fit: a line when each ends, and its progress with an estimate while it runs.
 
 The lines go to the `ucan_dist` logger if the caller's logging would show them, and otherwise straight to stderr. No
 logger is ever configured here. To keep only the warnings, set that logger's level to `logging.WARNING`.
+In a notebook, the stages have one output of their own in place of stderr, which is updated as they go on.
 """
 
 import contextlib
+import html
+import itertools
 import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ucan_dist.records import StageProgress, Traffic
 from ucan_dist.storage.traffic import traffic
@@ -25,6 +28,8 @@ FIRST_REPORT_SECONDS = 10.0
 """A stage that ends sooner gets only its closing line, which keeps the log of a small run short."""
 MOST_SECONDS_BETWEEN_REPORTS = 60.0
 """The gap between progress lines doubles up to this, so a log is never silent for long and never flooded."""
+NOTEBOOK_SECONDS = 0.5
+"""The time between updates in a notebook. Each is a message to the browser, and the text counts whole seconds."""
 
 
 class StageClock:
@@ -69,7 +74,10 @@ class StageClock:
 class Progress:
     """Reports the stages of a run, and records each stage's time and storage traffic for the report."""
 
-    def __init__(self) -> None:
+    def __init__(self, shown: bool = True) -> None:
+        """Without `shown`, the stages are only timed."""
+        self._shown = shown
+        self._notebook = _NotebookOutput() if shown and _writes_to_notebook() else None
         self.seconds: dict[str, float] = {}
         """The wall-clock time of each finished stage, by its name."""
         self.traffic: dict[str, Traffic] = {}
@@ -86,12 +94,23 @@ class Progress:
         """
         self.summary, traffic_before = "", traffic.copy()
         clock = self._clock = StageClock(name)
-        with _bar(clock) if _writes_to_terminal() else _progress_lines(clock):
+        with self._showing(clock):
             yield
         seconds = time.monotonic() - clock.started
         self.seconds[name] = round(seconds, 2)
         self.traffic[name] = Traffic(**(traffic - traffic_before))
-        _log(logging.INFO, f"{name:<9}{seconds:6.1f} s  {self.summary}", timestamped=True)
+        line = f"{name:<9}{seconds:6.1f} s  {self.summary}"
+        if self._notebook:
+            self._notebook.add(line)
+        elif self._shown:
+            _log(logging.INFO, line, timestamped=True)
+
+    def _showing(self, clock: StageClock) -> contextlib.AbstractContextManager[object]:
+        if self._notebook:
+            return self._notebook.showing(clock)
+        if not self._shown:
+            return contextlib.nullcontext()
+        return _bar(clock) if _writes_to_terminal() else _progress_lines(clock)
 
     def count(self, done: int, total: int) -> None:
         """Record that `done` of the stage's `total` tasks have finished. Begin with 0, so that the total is shown."""
@@ -116,16 +135,63 @@ def describe(progress: StageProgress) -> str:
     return ", ".join(phrases)
 
 
+class _NotebookOutput:
+    """One output of a notebook's cell: the lines of the finished stages, and a bar for the running one."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._handle: Any = None
+
+    @contextlib.contextmanager
+    def showing(self, clock: StageClock) -> Iterator[None]:
+        """Show the stage's bar for the length of the block."""
+        self._draw(clock.read())
+        try:
+            with _repeating(lambda: self._draw(clock.read()), itertools.repeat(NOTEBOOK_SECONDS)):
+                yield
+        finally:
+            self._draw()
+
+    def add(self, line: str) -> None:
+        """Add the line of a stage that has ended."""
+        self._lines.append(printable(line))
+        self._draw()
+
+    def _draw(self, running: StageProgress | None = None) -> None:
+        text, markup = self._lines.copy(), list(map(html.escape, self._lines))
+        if running:
+            share = f' value="{running.done}" max="{running.total}"' if running.total else ""
+            text.append(f"{running.stage:<9} {describe(running)}")
+            markup.append(f"{running.stage:<9} <progress{share}></progress> {describe(running)}")
+        forms = {"text/plain": "\n".join(text), "text/html": "<pre>" + "\n".join(markup) + "</pre>"}
+        if self._handle:
+            self._handle.update(forms, raw=True)
+        else:
+            self._handle = sys.modules["IPython.display"].display(forms, raw=True, display_id=True)
+
+
+def _progress_lines(clock: StageClock) -> contextlib.AbstractContextManager[None]:
+    """Log the stage's progress at growing intervals."""
+
+    def gaps() -> Iterator[float]:
+        gap = FIRST_REPORT_SECONDS
+        while True:
+            yield gap
+            gap = min(2 * gap, MOST_SECONDS_BETWEEN_REPORTS)
+
+    return _repeating(lambda: _log(logging.INFO, f"{clock.name:<9} {describe(clock.read())}", timestamped=True), gaps())
+
+
 @contextlib.contextmanager
-def _progress_lines(clock: StageClock) -> Iterator[None]:
-    """Log the stage's progress at growing intervals. A thread does it, so that lines come while one long task runs."""
+def _repeating(show: Callable[[], None], gaps: Iterable[float]) -> Iterator[None]:
+    """Call `show` after each gap, in seconds, until the block ends. A thread does it, so a long task is no obstacle."""
     ended = threading.Event()
 
     def report() -> None:
-        gap = FIRST_REPORT_SECONDS
-        while not ended.wait(gap):
-            _log(logging.INFO, f"{clock.name:<9} {describe(clock.read())}", timestamped=True)
-            gap = min(2 * gap, MOST_SECONDS_BETWEEN_REPORTS)
+        for gap in gaps:
+            if ended.wait(gap):
+                return
+            show()
 
     thread = threading.Thread(target=report, name="ucan-progress", daemon=True)
     thread.start()
@@ -165,6 +231,12 @@ def _goes_to_stderr(level: int) -> bool:
 
 def _writes_to_terminal() -> bool:
     return _goes_to_stderr(logging.INFO) and sys.stderr.isatty()
+
+
+def _writes_to_notebook() -> bool:
+    """Return whether this is the kernel of a notebook. A kernel has imported IPython, so this need not."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
+    return hasattr(shell, "kernel") and _goes_to_stderr(logging.INFO)
 
 
 def _timestamp() -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import os
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, DTypeLike
 
 from ucan_dist.align.maps import ClusterShifts, DomainMap
+from ucan_dist.align.provenance import Provenance
 from ucan_dist.data.arrays import as_domains, as_matrix, group_rows
 from ucan_dist.data.domain_arrays import DomainArrays, ragged_rows
 from ucan_dist.errors import InputError, unknown
@@ -21,6 +24,8 @@ from ucan_dist.records import BetweenSources, DomainReport, Gain, QueryTest, Ran
 from ucan_dist.storage.hashing import checksum, fingerprint
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from ucan_dist.align.batched import BatchedMaps
 
 Framework = Literal["torch", "numpy"]
@@ -28,20 +33,63 @@ NUMPY_BLOCK_ROWS = 4_096
 """NumPy maps this many rows in one call: enough to hide the call's cost, and few enough to keep the copies small."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Alignment:
     """Maps every domain into the target's space, where the rows of any two domains can be compared."""
 
     method: str
     target: str
-    maps: Mapping[str, DomainMap] = field(repr=False)
-    domains: Mapping[str, DomainReport] = field(repr=False)
+    maps: Mapping[str, DomainMap]
+    domains: Mapping[str, DomainReport]
     """Each domain's verdict and figures, from rows that the fit never saw."""
     ranking: Ranking = "cosine"
     """The ranking that served cross-domain search better."""
-    between_sources: BetweenSources | None = field(default=None, repr=False)
-    queries: QueryTest | None = field(default=None, repr=False)
+    between_sources: BetweenSources | None = None
+    queries: QueryTest | None = None
     """With `between_sources`, the further tests of `fit`. A release has its own in its report."""
+    provenance: Provenance = field(default_factory=Provenance, compare=False)
+    """What the pictures and `align.reuse` need. `to_files` leaves it out, since a release stores it in other files."""
+
+    def __repr__(self) -> str:
+        verdicts = "".join(f", {count} {verdict}" for verdict, count in self.verdicts.items())
+        text = f"{len(self.maps)} domains into {self.target!r}, {self.dimension} dimensions, method {self.method}"
+        if (gain := self.gain) and gain.raw is not None:
+            verdicts += f", {gain.measure} {gain.raw:.3f} -> {gain.aligned:.3f}"
+        return f"<Alignment of {text}{verdicts}>"
+
+    def _repr_html_(self) -> str:
+        """Return the verdicts, figures and pictures that a notebook shows."""
+        from ucan_dist.report.inline import draw_inline
+
+        return draw_inline(self)
+
+    def summary(self) -> pd.DataFrame:
+        """Return a data frame with a row for each domain: its verdict, and its figures on held-out rows."""
+        from ucan_dist.report.domain_table import domain_table
+
+        return domain_table(self.domains)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the alignment as one file, at a local path or any fsspec URI. `load` and `align.reuse` read it.
+
+        If `path` is a folder, the file goes into it. An earlier saved alignment is replaced, and no other file is.
+        """
+        from ucan_dist.release.saved import SavedAlignment
+
+        SavedAlignment(self.to_files(), self.provenance).write(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Alignment:
+        """Return the alignment that was saved at `path`. That may also be a release, or the output of a run."""
+        from ucan_dist.release.saved import SavedAlignment
+
+        map_files, provenance = SavedAlignment.read(path)
+        return replace(cls.from_files(*map_files), provenance=provenance)
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many source domains have each verdict, the worst first."""
+        return dict(sorted(Counter(self.domains[name].verdict for name in self.maps if name != self.target).items()))
 
     @property
     def gain(self) -> Gain | None:

@@ -24,7 +24,7 @@ from ucan_dist.data.sampling import SampledRows
 from ucan_dist.data.vectors import NUMBER, is_number, is_text
 from ucan_dist.device import map_tensors
 from ucan_dist.numerics.sphere import unit
-from ucan_dist.storage.hashing import hash_strings, scramble
+from ucan_dist.storage.hashing import hash_strings, hash_vectors, scramble
 
 UNKNOWN = -1
 """The label code of a row that has no label."""
@@ -146,7 +146,9 @@ def make_sample(
     if sampled.links is not None:
         parts, links = _split_by_links(parts, first_copy, sampled.keys[shuffle], sampled.links)
     if sampled.fitted is not None:
-        was_fitted = np.isin(short_hashes(sampled.keys[shuffle]), sampled.fitted)
+        # A run records its rows by their ids, and `fit`, which has none, by their vectors.
+        recorded_as = short_hashes(np.stack([sampled.keys, hash_vectors(sampled.vectors)]))
+        was_fitted = np.isin(recorded_as, sampled.fitted).any(0)[shuffle]
         parts = _test_unseen(parts, first_copy, was_fitted, links[0] if links else np.empty(0, int))
     positions, test_rows, validation_rows = _in_order(parts, first_copy)
     if links is not None:

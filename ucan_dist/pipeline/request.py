@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ucan_dist.apps.recommend.visits import VisitsTable, open_visits
-from ucan_dist.config import Config
+from ucan_dist.config import Align, Config
 from ucan_dist.data.pairs import PairsTable
 from ucan_dist.data.plan import InputPlan, plan_input
 from ucan_dist.errors import InputError, first_line, unknown
@@ -14,9 +14,10 @@ from ucan_dist.pipeline.stored import StoredAlignment
 from ucan_dist.release.manifest import DESCRIPTION, WEIGHTS, Manifest, read_manifest
 from ucan_dist.release.output import Output
 from ucan_dist.release.repair import readable_manifests
+from ucan_dist.release.saved import SavedAlignment, is_output
 from ucan_dist.release.version import code_version
 from ucan_dist.storage.damage import Damaged
-from ucan_dist.storage.folder import check_reachable
+from ucan_dist.storage.folder import Folder, check_reachable
 from ucan_dist.storage.hashing import fingerprint
 
 
@@ -52,10 +53,9 @@ class Request:
         current = _current(output)
         reused, origin = None, None
         if config.align.reuse:
-            source = Output(config.align.reuse)
-            reused = _read_reused(source, config)
+            reused = _read_reused(config.align.reuse, config.align)
             # An output's own alignment grows by the very run that reuses it, and that is no change of settings.
-            origin = "own" if source.folder.uri() == output.folder.uri() else reused.fingerprint
+            origin = "own" if Folder.at(config.align.reuse).uri() == output.folder.uri() else reused.fingerprint
         ignored = dict.fromkeys(("input", "output", "resources", "limits", "loggers"), True)
         settings = config.model_dump_json(exclude={**ignored, "align": {"reuse"}}), user_code
         tables = [table and table.fingerprint for table in (visits, queries, pairs)]
@@ -131,8 +131,8 @@ def check_without_input(config: Config) -> None:
     open_visits(config)
     for uri in filter(None, (config.queries, config.pairs)):
         PairsTable(uri, config.reading(header=()))
-    if config.align.reuse and (source := Output(config.align.reuse)).current() is None:
-        raise InputError(f"align.reuse has nothing to reuse. {source.why_nothing_is_current()}")
+    if config.align.reuse:
+        _read_reused(config.align.reuse, config.align)
 
 
 def _current(output: Output) -> Manifest | None:
@@ -147,25 +147,41 @@ def _current(output: Output) -> Manifest | None:
     return None
 
 
-def _read_reused(source: Output, config: Config) -> StoredAlignment:
+def _read_reused(uri: str, align: Align) -> StoredAlignment:
+    """Return the alignment at `uri`, which `align.reuse` names, after checking that it suits the other settings."""
     try:
-        folder, manifest = source.open()
-        alignment = StoredAlignment.of_release(folder, manifest)
+        if is_output(uri):
+            manifest, alignment = _current_alignment(Output(uri))
+            freeze_target = manifest.settings["align"].get("freeze_target")
+        else:
+            saved = SavedAlignment.read(uri)
+            alignment, freeze_target = StoredAlignment.of_saved(saved), saved.provenance.freeze_target
     except InputError as error:
         raise InputError(f"align.reuse has nothing to reuse. {error}") from None
-    except Damaged as error:
-        manifest, alignment = _same_alignment_elsewhere(source, error)
-    if config.align.freeze_target and not manifest.settings["align"].get("freeze_target"):
+    if not alignment.is_on_sphere:
         raise InputError(
-            f"align.freeze_target is set, and the release in {config.align.reuse} was built without it, so its map "
+            f"A release is searched by direction, and the alignment in {uri} was fitted with normalise=False. "
+            "Fit it again without that setting."
+        )
+    if align.freeze_target and not freeze_target:
+        raise InputError(
+            f"align.freeze_target is set, and the alignment in {uri} was built without it, so its map "
             "may change the target's vectors. Drop one of the two settings."
         )
-    if config.align.target not in (None, manifest.target):
+    if align.target not in (None, alignment.target):
         raise InputError(
-            f'align.target is "{config.align.target}", and the reused alignment maps into "{manifest.target}". '
+            f'align.target is "{align.target}", and the reused alignment maps into "{alignment.target}". '
             "Drop one of the two settings."
         )
     return alignment
+
+
+def _current_alignment(source: Output) -> tuple[Manifest, StoredAlignment]:
+    try:
+        folder, manifest = source.open()
+        return manifest, StoredAlignment.of_release(folder, manifest)
+    except Damaged as error:
+        return _same_alignment_elsewhere(source, error)
 
 
 def _same_alignment_elsewhere(source: Output, damage: Damaged) -> tuple[Manifest, StoredAlignment]:

@@ -14,8 +14,9 @@ from ucan_dist.data.lineage import Lineage
 from ucan_dist.data.reference_rows import ReferenceRows
 from ucan_dist.records import DomainReport, Ranking
 from ucan_dist.release.fit_history import HISTORY_FILES, merge_history
-from ucan_dist.release.manifest import DESCRIPTION, LINEAGE, PLOT_DATA, WEIGHTS, Manifest, Stamp
+from ucan_dist.release.manifest import DESCRIPTION, LINEAGE, PLOT_DATA, SPACE_ID_DIGITS, WEIGHTS, Manifest, Stamp
 from ucan_dist.release.reference import read_reference
+from ucan_dist.release.saved import SavedAlignment
 from ucan_dist.release.workspace import WORK
 from ucan_dist.report.plot_data import PlotData, TrialScores
 from ucan_dist.storage.damage import Damaged
@@ -54,6 +55,18 @@ class StoredAlignment:
         seed, reference = manifest.settings["align"]["seed"], read_reference(folder, manifest)
         return cls(files, seed, manifest.space, manifest.first_names, reference)
 
+    @classmethod
+    def of_saved(cls, saved: SavedAlignment) -> "StoredAlignment":
+        """Return an alignment that was read on its own. One from `fit` has a space whose id follows from its maps."""
+        provenance, files = saved.provenance, dict(zip((DESCRIPTION, WEIGHTS), saved.map_files, strict=True))
+        if provenance.lineage:
+            files[LINEAGE] = provenance.lineage.to_bytes()
+        stored = cls(files, provenance.seed, first_names=dict(provenance.first_names))
+        reference = {
+            name: replace(rows, map_fingerprint=stored.maps[name]) for name, rows in provenance.reference.items()
+        }
+        return replace(stored, space=provenance.space or stored.fingerprint[:SPACE_ID_DIGITS], reference=reference)
+
     @functools.cached_property
     def _described(self) -> dict[str, Any]:
         return json.loads(self.files[DESCRIPTION])
@@ -65,6 +78,11 @@ class StoredAlignment:
     @property
     def target(self) -> str:
         return self._described["target"]
+
+    @property
+    def is_on_sphere(self) -> bool:
+        """Whether the maps work on directions, as all do but those from `fit` with `normalise=False`."""
+        return self._described["domains"][self.target]["sphere"]
 
     @property
     def ranking(self) -> Ranking:

@@ -32,14 +32,15 @@ def read_reference(folder: Folder, manifest: Manifest) -> dict[str, ReferenceRow
     """
     try:
         if REFERENCE in manifest.files:
-            return _from_reference(folder, manifest)
+            return parse_reference(manifest.read(folder, REFERENCE))
         return _from_landmarks(folder, manifest)
     except Damaged:
         return {}
 
 
-def _from_reference(folder: Folder, manifest: Manifest) -> dict[str, ReferenceRows]:
-    arrays = safetensors.numpy.load(manifest.read(folder, REFERENCE))
+def parse_reference(data: bytes) -> dict[str, ReferenceRows]:
+    """Return what `reference_file` wrote."""
+    arrays = safetensors.numpy.load(data)
     domains = {}
     for number, (name, described) in enumerate(json.loads(arrays["domains"].tobytes()).items()):
         keys, directions, mean = (arrays[f"{number}.{part}"] for part in ("keys", "directions", "mean"))

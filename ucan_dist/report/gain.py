@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ucan_dist.errors import listing
-from ucan_dist.records import DomainSearch, Gain, Outcome, Report
-from ucan_dist.report.summary import without_target
+from ucan_dist.records import DomainSearch, Gain, Outcome
+from ucan_dist.report.summary import Tested, without_target
 
 MAX_NAMES = 5
 """A sentence names this many domains or searches, so that it stays a sentence with hundreds of them."""
@@ -57,7 +57,7 @@ class SearchTest:
         return any(gain.outcome == "worse" for gain in (self.gain, *self.searches.values()))
 
 
-def search_tests(report: Report) -> list[SearchTest]:
+def search_tests(report: Tested) -> list[SearchTest]:
     """Return the tests that the release has, with the user's own first."""
     tests = []
     if queries := report.queries:
@@ -82,7 +82,7 @@ def search_tests(report: Report) -> list[SearchTest]:
     return tests
 
 
-def untested_note(report: Report) -> str:
+def untested_note(report: Tested) -> str:
     """Return why no test is shown. A report of version 0.1 has figures but no gains, and needs no such note."""
     sources = without_target(report.domains).values()
     has_figures = any(source.gain or source.after.precision is not None for source in sources)

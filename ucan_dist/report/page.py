@@ -7,6 +7,7 @@ the browser by the scripts in `assets/`, from JSON that is embedded in the page.
 import base64
 import functools
 import hashlib
+import re
 from importlib import resources
 
 import jinja2
@@ -35,7 +36,7 @@ _SCRIPTS = ("elements.js", "scatter.js", "heatmap.js", "alphas.js", "curves.js",
 
 def draw_page(facts: Facts) -> bytes:
     """Return the report page as UTF-8 HTML."""
-    template = _environment().get_template("page.html")
+    template = templates().get_template("page.html")
     page = template.render(
         report=facts.report,
         settings=facts.settings,
@@ -62,7 +63,15 @@ def page_of(output: Output, name: str | None) -> bytes:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def page_colours() -> dict[str, str]:
+    """Return the colours of the page's light theme, such as "#0072b2", by their names in page.css."""
+    light_theme = _read_asset("page.css").partition("}")[0]
+    return dict(re.findall(r"--([\w-]+): (#\w{6})", light_theme))
+
+
+@functools.cache
+def templates() -> jinja2.Environment:
+    """Return the environment that renders the templates. It escapes every value that is put into one."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ucan_dist.report"),
         autoescape=True,

@@ -1,19 +1,45 @@
 """The ordering and the wording that the terminal report and the page share."""
 
-from ucan_dist.records import DomainReport, Report
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol
+
+from ucan_dist.records import BetweenSources, DomainReport, Gain, QueryTest, Report
 
 VERDICT_ORDER = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
 """Where each verdict comes in a list of domains: the target first, then the sources from worst to best."""
 
 
-def worst_first(report: Report) -> dict[str, DomainReport]:
+class Tested(Protocol):
+    """The results of an alignment's tests, which both a release's `Report` and an `Alignment` have."""
+
+    @property
+    def domains(self) -> Mapping[str, DomainReport]: ...
+    @property
+    def gain(self) -> Gain | None: ...
+    @property
+    def between_sources(self) -> BetweenSources | None: ...
+    @property
+    def queries(self) -> QueryTest | None: ...
+
+
+def worst_first(report: Tested) -> dict[str, DomainReport]:
     """Return the report's domains in `VERDICT_ORDER`, and the largest first within each verdict."""
     return dict(sorted(report.domains.items(), key=lambda item: (VERDICT_ORDER[item[1].verdict], -item[1].rows)))
 
 
-def without_target(domains: dict[str, DomainReport]) -> dict[str, DomainReport]:
+def without_target(domains: Mapping[str, DomainReport]) -> dict[str, DomainReport]:
     """Return the source domains, in the same order."""
     return {name: domain for name, domain in domains.items() if domain.verdict != "target"}
+
+
+def names_by_reason(domains: Mapping[str, DomainReport]) -> dict[tuple[str, str], list[str]]:
+    """Return the names of the sources that are not verified, by their verdict and its reason."""
+    names = defaultdict[tuple[str, str], list[str]](list)
+    for name, source in without_target(domains).items():
+        if source.verdict != "verified":
+            names[source.verdict, source.reason].append(name)
+    return dict(names)
 
 
 def two_decimals(figure: float | None) -> str:

@@ -1,7 +1,7 @@
 """Renders a release's report as text for a terminal."""
 
 import textwrap
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import islice
 
 from ucan_dist.records import BackTest, DomainReport, Report
@@ -9,7 +9,14 @@ from ucan_dist.report.back_test import findings, hit_rates
 from ucan_dist.report.bound import describe_bound
 from ucan_dist.report.gain import SearchTest, gain_with_interval, search_tests, three_decimals, untested_note
 from ucan_dist.report.space import describe_space
-from ucan_dist.report.summary import VERDICT_ORDER, reuse_note, two_decimals, without_target, worst_first
+from ucan_dist.report.summary import (
+    VERDICT_ORDER,
+    names_by_reason,
+    reuse_note,
+    two_decimals,
+    without_target,
+    worst_first,
+)
 from ucan_dist.terminal import printable, table
 
 MAX_DOMAINS = 40
@@ -128,11 +135,8 @@ def _domain_table(domains: dict[str, DomainReport], omitted: int) -> str:
 
 def _reasons(sources: dict[str, DomainReport]) -> str:
     """Say why each source that is not verified has its verdict. Sources with the same reason share a paragraph."""
-    names_by_reason = defaultdict(list)
-    for name, source in sources.items():
-        if source.verdict != "verified":
-            names_by_reason[source.verdict, source.reason].append(name)
-    lines = (f"{', '.join(names)} ({verdict}): {reason}" for (verdict, reason), names in names_by_reason.items())
+    reasons = names_by_reason(sources)
+    lines = (f"{', '.join(names)} ({verdict}): {reason}" for (verdict, reason), names in reasons.items())
     return "\n".join(textwrap.fill(printable(line), LINE_WIDTH, subsequent_indent="  ") for line in lines)
 
 

@@ -1,7 +1,7 @@
 """Running the fit plan in this process, on samples that are in memory."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.training.groups import group_size, split_sources, working_memory
@@ -14,14 +14,17 @@ from ucan_dist.align.training.searchers import built_in_searcher
 from ucan_dist.config import Align, Baseline
 from ucan_dist.data.split import Sample
 from ucan_dist.device import CPU, best_device, retry_out_of_memory, to_device
+from ucan_dist.errors import counted
+from ucan_dist.progress import Progress
 from ucan_dist.records import Figures
 
 
 @retry_out_of_memory
-def fit_samples(sources: Sequence[Sample], target: Sample, align: Align) -> FitResult:
+def fit_samples(sources: Sequence[Sample], target: Sample, align: Align, progress: Progress | None = None) -> FitResult:
     """Fit a map from each of `sources`, which come largest first, into the target's space."""
     names = [source.domain for source in sources]
-    return run_fit_plan(LocalExecutor(sources, target, align), names, align, built_in_searcher(align))
+    executor = LocalExecutor(sources, target, align, progress or Progress(shown=False))
+    return run_fit_plan(executor, names, align, built_in_searcher(align))
 
 
 def score_baseline(method: Baseline, sources: Sequence[Sample], target: Sample, align: Align) -> dict[str, Figures]:
@@ -37,8 +40,8 @@ class LocalExecutor:
     If there are several groups, their samples and starts wait on the host, so a GPU needs room for one group only.
     """
 
-    def __init__(self, sources: Sequence[Sample], target: Sample, align: Align) -> None:
-        self._device = best_device()
+    def __init__(self, sources: Sequence[Sample], target: Sample, align: Align, progress: Progress) -> None:
+        self._device, self._progress = best_device(), progress
         self._target, self._align, self._objective = target.to(self._device), align, Objective(align)
         largest_sample = max(len(source.rows) for source in sources)
         self._group_size = group_size(target.rows.shape[1], largest_sample, working_memory(self._device))
@@ -50,29 +53,42 @@ class LocalExecutor:
         """The latest state of each surviving trial, by its number and its source."""
         self._loaded: tuple[Sequence[str], PairFitter, FittedStarts] | None = None
 
-    def stage(self, name: str) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        return self._progress.stage(name)
 
     def fit_starts(self, sources: Sequence[str], search_rotations: bool) -> dict[str, StartSummary]:
         for group in split_sources(sources, self._align, self._group_size):
+            self._count(sum(len(starts.sources) for starts in self._group_starts))
             self._group_starts.append(to_device(self._fitter(group).fit_starts(search_rotations), self._home))
         self._starts = FittedStarts.merged(self._group_starts)
+        self._progress.summary = counted(len(self._starts.sources), "source domain")
         return {name: StartSummary.of(self._starts.sources[name], self._align) for name in sources}
 
     def run_search(self, search: SuccessiveHalving) -> None:
         while not search.is_finished:  # An adaptive searcher needs one pass over the groups for each wave.
-            for group in self._groups:
+            for number, group in enumerate(self._groups):
+                self._count(sum(map(len, self._groups[:number])))
                 while due := search.first_due(group):
                     self._run_trial(search, group, *due)
+        described = search.schedule.describe(len(self._sources))
+        self._progress.summary = "skipped, since training could not win" if search.is_skipped else described
 
     def train_winners(self, winners: Mapping[str, Winner]) -> tuple[DomainMap, dict[str, FittedSource]]:
         fitted: dict[str, FittedSource] = {}
         for group in self._groups:
+            self._count(len(fitted))
             fitter, starts = self._load(group)
             trials = {name: self._winning_trial(winners[name], name) for name in group}
             trained = fitter.train(starts, trials, candidates_to_search(self._align)[0].steps)
             fitted |= fitter.finalise(starts, trials, trained)
+        trained_count = sum(bool(source.map.layers) for source in fitted.values())
+        self._progress.summary = f"{trained_count:,} of {counted(len(fitted), 'map')} with a trained generator"
         return self._starts.target_map.to("cpu"), fitted
+
+    def _count(self, done: int) -> None:
+        """Report how many sources the stage has finished. Those of one group all finish at once."""
+        if len(self._groups) > 1:
+            self._progress.count(done, len(self._sources))
 
     def _run_trial(
         self, search: SuccessiveHalving, group: Sequence[str], number: int, rung: int, sources: Sequence[str]

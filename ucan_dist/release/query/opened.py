@@ -28,6 +28,7 @@ from ucan_dist.release.query.earlier_maps import OtherReleases
 from ucan_dist.release.query.histories import Histories, History
 from ucan_dist.release.query.lookup import Lookup
 from ucan_dist.release.query.queries import Queries, Where, Within
+from ucan_dist.release.saved import release_provenance
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -85,7 +86,8 @@ class Release:
     @functools.cached_property
     def alignment(self) -> Alignment:
         """The fitted maps, which turn raw vectors into aligned ones. Reading this loads torch."""
-        return Alignment.from_files(*self._alignment_files)
+        alignment = Alignment.from_files(*self._alignment_files)
+        return dataclasses.replace(alignment, provenance=release_provenance(self.folder, self.manifest))
 
     def alignment_for(self, vector_release: str | None) -> Alignment:
         """Return the maps that take raw vectors of the named release's embedding model into this release's space.
