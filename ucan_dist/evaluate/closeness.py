@@ -46,16 +46,16 @@ def hit_movement(old: Tensor, new: Tensor) -> float:
     return 1 - float(cosine_similarity(old, new).mean())
 
 
-def relative_spacing(source: Tensor, target: Tensor) -> float:
-    """Return the squared distance between neighbouring source rows, over that between neighbouring target rows.
-
-    Each is a median over rows, of the distance to the third neighbour. The target's is taken over all its rows or over
-    those nearest the source, whichever is smaller. The rows of each domain must be distinct.
-    """
-    targets_near_source = target[nearest(source, target, 1)[1][:, 0]]
+def neighbour_distances(rows: Tensor) -> Tensor:
+    """Return the squared distance from each of the distinct `rows` to its third neighbour among them."""
     # Taking the difference keeps the digits that a cosine near 1 would round away.
-    source_spacing, *target_spacings = (
-        (queries - rows[nearest(queries, rows, 4)[1][:, -1]]).square().sum(1).median()
-        for queries, rows in ((source, source), (targets_near_source, target), (target, target))
-    )
-    return float(source_spacing / torch.minimum(*target_spacings))
+    return (rows - rows[nearest(rows, rows, 4)[1][:, -1]]).square().sum(1)
+
+
+def relative_spacing(source: Tensor, target: Tensor, target_distances: Tensor) -> float:
+    """Return the median of the source's `neighbour_distances`, over the median of the target's.
+
+    The target's is taken over all its rows or over those nearest the source, whichever is smaller.
+    """
+    near_source = target_distances[nearest(source, target, 1)[1][:, 0]]
+    return float(neighbour_distances(source).median() / torch.minimum(near_source.median(), target_distances.median()))

@@ -134,8 +134,12 @@ def _impute(sample: Sample, weights: Tensor, is_known: Tensor) -> Tensor:
     return weights
 
 
-def overlap_by_geometry(source: Sample, target: Sample, scale: float = 1, shift: Tensor | float = 0) -> Overlap | None:
+def overlap_by_geometry(
+    source: Sample, target: Sample, target_cells: Tensor, scale: float = 1, shift: Tensor | float = 0
+) -> Overlap | None:
     """Weight rows by the number of mutual nearest neighbours around them. Return None if there are too few rows.
+
+    `target_cells` are the target's `k_means_cells`, which all sources share.
 
     Every mutual pair adds one to each side, so a cluster gets the same total weight in both domains whatever their
     mixes are, and none if only one domain has it. The source is shifted by the difference of the weighted means, and
@@ -147,7 +151,7 @@ def overlap_by_geometry(source: Sample, target: Sample, scale: float = 1, shift:
     source_rows, target_rows = (sample.rows[sample.fitting][:MOST_PAIRED_ROWS] for sample in (source, target))
     if min(len(source_rows), len(target_rows)) < LEAST_GRAPH_ROWS:
         return None
-    source_cells, target_cells = _cells(source), _cells(target)
+    source_cells = k_means_cells(source)
     for _ in range(SHIFT_STEPS):
         source_pairs, target_pairs = _count_mutual_pairs(scale * source_rows + shift, target_rows)
         source_weights = _spread_over_cells(source_pairs, source_cells, source)
@@ -158,11 +162,11 @@ def overlap_by_geometry(source: Sample, target: Sample, scale: float = 1, shift:
     return Overlap(source_weights / source_weights.max(), target_weights)
 
 
-def _cells(sample: Sample) -> Tensor:
+def k_means_cells(sample: Sample) -> Tensor:
     """Return the k-means cell of every row, from centres that were fitted without the test rows."""
     rows = normalize(sample.rows - sample.rows[sample.fitting].mean(0), dim=1)
     fitting_rows = rows[sample.fitting][:MOST_GRAPH_ROWS]
-    return assign(rows, k_means(fitting_rows, min(MOST_CELLS, len(fitting_rows) // CELL_ROWS), steps=5))
+    return assign(rows, k_means(fitting_rows, max(1, min(MOST_CELLS, len(fitting_rows) // CELL_ROWS)), steps=5))
 
 
 def _count_mutual_pairs(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ucan_dist.align.model import DomainMap
-from ucan_dist.align.starts.candidates import SourceState, centred_rows
+from ucan_dist.align.starts.candidates import SourceState
 from ucan_dist.align.starts.closed_form import MomentCache, StartFitter, WeightedPair
 from ucan_dist.align.starts.label_free import REFINING_STARTS
 from ucan_dist.align.starts.matching import self_learn
+from ucan_dist.align.starts.target_geometry import centred_rows
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.data.split import Sample
 

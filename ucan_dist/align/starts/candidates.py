@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from ucan_dist.align.model import DomainMap
 from ucan_dist.align.starts.closed_form import IDENTITY_WEIGHT, count_anchors
 from ucan_dist.align.starts.cross_validation import Candidate
 from ucan_dist.align.starts.label_free import LEAST_REFINING_ROWS, REFINING_STARTS, LabelFreeChooser
-from ucan_dist.align.starts.matching import have_counterparts
+from ucan_dist.align.starts.matching import COUNTERPART_QUERIES, have_counterparts
 from ucan_dist.align.starts.rotation_search import LEAST_ROWS
+from ucan_dist.align.starts.target_geometry import TargetGeometry, centred_rows
 from ucan_dist.data.split import Sample
 from ucan_dist.evaluate.judging import ANCHORED_STARTS
 from ucan_dist.evaluate.overlap import Overlap, overlap_by_geometry, overlap_by_labels
@@ -22,8 +21,6 @@ PULLS = (0.3, IDENTITY_WEIGHT, 1.5)
 fix few directions, and only roughly, so real venues do best near 0.3. Domains that really are rotated need less."""
 LEAST_TRANSPORT_ROWS = 30
 """Transport needs the source's covariance, which fewer rows cannot estimate."""
-COUNTERPART_SOURCE_ROWS, COUNTERPART_TARGET_ROWS = 1_000, 4_000
-"""The rows that are tested for counterparts. The target gives more, so that a row's counterpart is likelier there."""
 SELF_LEARNING_ANCHORS = 200
 """This many shared labels suggest names or spellings, and so rows with counterparts for self-learning to match."""
 
@@ -53,15 +50,16 @@ class SourceState:
     """The winner as it was cross-validated, if labels chose it."""
 
 
-def list_candidates(source: Sample, target: Sample, target_map: DomainMap, requested: str) -> SourceState:
+def list_candidates(source: Sample, geometry: TargetGeometry, requested: str) -> SourceState:
     """Return a source's first state. The starts that change least come first, and a later one must do better."""
+    target = geometry.sample
     anchor_count = count_anchors(source, target)
     paired = len(source.rows) >= LEAST_ROWS and have_counterparts(
-        centred_rows(source, COUNTERPART_SOURCE_ROWS), centred_rows(target, COUNTERPART_TARGET_ROWS)
+        centred_rows(source, COUNTERPART_QUERIES), geometry.counterpart_rows
     )
-    geometric_overlap = overlap_by_geometry(source, target) if requested == "overlap" else None
+    geometric_overlap = overlap_by_geometry(source, target, geometry.cells) if requested == "overlap" else None
 
-    label_free, unmet_need = LabelFreeChooser(source, target, target_map), ""
+    label_free, unmet_need = LabelFreeChooser(source, geometry), ""
     if requested in ANCHORED_STARTS and anchor_count < 2:
         unmet_need = "two or more labels that the domain shares with the target"
     elif requested == "searched" and not can_search(source, target):
@@ -92,8 +90,3 @@ def list_candidates(source: Sample, target: Sample, target_map: DomainMap, reque
 def can_search(source: Sample, target: Sample) -> bool:
     """Return whether both domains have the rows for the rotation search."""
     return min(len(sample.rows) - sample.test_rows for sample in (source, target)) >= LEAST_ROWS
-
-
-def centred_rows(sample: Sample, count: int) -> Tensor:
-    """Return up to `count` fitting rows of highest weight, centred and scaled to length 1."""
-    return normalize(sample.best_rows(count) - sample.rows[sample.fitting].mean(0), dim=1)

@@ -12,6 +12,7 @@ from ucan_dist.align.starts.candidates import ROTATING_STARTS, SourceState, can_
 from ucan_dist.align.starts.closed_form import count_anchors
 from ucan_dist.align.starts.rotation_search import RotationResult, search_rotation
 from ucan_dist.align.starts.start import Start
+from ucan_dist.align.starts.target_geometry import TargetGeometry
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.align.training.hyperparams import asks_for_hiding
 from ucan_dist.config import Align
@@ -32,8 +33,8 @@ def choose_starts(
 
     A start is fitted into the space of the centred target, and its label directions are then weighted.
     """
-    fitter = CandidateFitter(target, weighted)
-    states = [list_candidates(source, target, weighted.centring, align.start) for source in sources]
+    fitter, geometry = CandidateFitter(target, weighted), TargetGeometry(target, weighted.centring)
+    states = [list_candidates(source, geometry, align.start) for source in sources]
     choose_by_labels(fitter, states)
     for state in states:
         if state.forced and state.winner == "searched":

@@ -8,12 +8,14 @@ applies to new rows too. No step reads a value from the device.
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
 from ucan_dist.align.model import ClusterShifts, DomainMap
+from ucan_dist.device import fast_dtype
 from ucan_dist.numerics.kmeans import assign, k_means
 
 MOST_ROWS = 4_096
@@ -39,6 +41,15 @@ UNMATCHED_WEIGHT = 0.01
 """The second balancing of the matches does not raise a row whose total weight is well under this."""
 
 
+class _Matched(NamedTuple):
+    """What the soft matches come to for each row of one domain."""
+
+    totals: Tensor
+    """(blocks, rows, 1): the weight of all the row's matches."""
+    differences: Tensor
+    """(blocks, rows, d): the weighted sum over the row's matches of the target's row less the source's."""
+
+
 def fit_cluster_shifts(source: Tensor, target: Tensor, start: DomainMap) -> DomainMap:
     """Return the affine `start` with a shift added for each cluster.
 
@@ -56,12 +67,12 @@ def fit_cluster_shifts(source: Tensor, target: Tensor, start: DomainMap) -> Doma
         weights, biases = _gate(centres, temperature)
         return (rows @ weights + biases).softmax(-1)
 
-    shifts = torch.zeros_like(centres)
+    shifts, buffer = torch.zeros_like(centres), started.new_empty(block_count, started.shape[1], target.shape[1])
     for _ in range(STEPS):
         in_source, in_target = memberships(started, centres - shifts), memberships(target, centres)
-        shifted = started + in_source @ shifts
-        matches = _soft_matches(shifted, target, MATCH_TEMPERATURE * spread)
-        shifts = _shrunk_shifts(matches, started, target, in_source, in_target)
+        kernel = _match_kernel(started + in_source @ shifts, target, MATCH_TEMPERATURE * spread, out=buffer)
+        matches = _balanced_matches(*kernel, started, target)
+        shifts = _shrunk_shifts(*matches, in_source, in_target)
         sums = (in_source.mT @ (started + in_source @ shifts) + in_target.mT @ target).sum(0)
         sizes = (in_source.sum((0, 1)) + in_target.sum((0, 1)))[:, None]
         centres = (sums + 1e-3 * centres) / (sizes + 1e-3)  # A cluster that has lost its rows stays where it is.
@@ -92,36 +103,57 @@ def _gate(centres: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     return 2 * centres.T / temperature, -centres.square().sum(1) / temperature
 
 
-def _soft_matches(source: Tensor, target: Tensor, temperature: Tensor) -> Tensor:
-    """Return weights (blocks, source rows, target rows) that are high for rows that are among each other's nearest.
+def _match_kernel(source: Tensor, target: Tensor, temperature: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a Gaussian kernel of the rows' distances that is 1 for a typical match, and its value for a far match.
 
-    These are two symmetric steps of Sinkhorn's scaling. Run to the end, it would match every row, whatever the mixes.
+    It is written into `out` (blocks, source rows, target rows). Passes over it are most of the cost of this start.
     """
-    squares = source.square().sum(2)[:, :, None] + target.square().sum(2)[:, None]
-    distances = squares.baddbmm_(source, target.mT, alpha=-2)
-    typical = torch.minimum(distances.amin(2).median(), distances.amin(1).median()).clamp(min=0)
+    scale = math.log2(math.e) / temperature  # Powers of 2 take a quarter of the time of powers of e.
+    source_squares, target_squares = (rows.square().sum(2, keepdim=True) for rows in (source, target))
+    # With these two further columns, the product is minus the squared distance.
+    left = torch.cat([2 * source, -source_squares, -torch.ones_like(source_squares)], 2)
+    right = torch.cat([target, torch.ones_like(target_squares), target_squares], 2)
+    exponents = torch.bmm(scale * left, right.mT, out=out)
+    typical = torch.maximum(exponents.amax(2).median(), exponents.amax(1).median()).clamp(max=0)
     # The clamps keep the kernel and its sums within float32.
-    matches = distances.sub_(typical).div_(-temperature).clamp_(-60, 30).exp_()
-    far_weight = ((1 - FAR_MATCH) * typical / temperature).clamp(min=-40).exp()
-    for unmatched in (far_weight, UNMATCHED_WEIGHT):
-        row_scales, column_scales = ((matches.sum(axis, keepdim=True) + unmatched).rsqrt() for axis in (2, 1))
-        matches.mul_(row_scales).mul_(column_scales)
-    return matches
+    return exponents.sub_(typical).clamp_(-86, 43).exp2_(), ((FAR_MATCH - 1) * typical).clamp(min=-58).exp2()
 
 
-def _shrunk_shifts(matches: Tensor, source: Tensor, target: Tensor, in_source: Tensor, in_target: Tensor) -> Tensor:
+def _balanced_matches(kernel: Tensor, far_weight: Tensor, source: Tensor, target: Tensor) -> tuple[_Matched, _Matched]:
+    """Return the matches of each domain's rows, whose weights are high for rows that are among each other's nearest.
+
+    The weights are the kernel after two symmetric steps of Sinkhorn's scaling. Run to the end, that would match every
+    row, whatever the mixes. The scales are applied to the rows, which are far smaller than the kernel.
+    """
+    source_scales, target_scales = ((kernel.sum(axis) + far_weight).rsqrt()[..., None] for axis in (2, 1))
+    # Torch multiplies a vector by a matrix many times faster than the reverse.
+    source_sums = source_scales * (target_scales.mT @ kernel.mT).mT
+    target_sums = target_scales * (source_scales.mT @ kernel).mT
+    source_scales = source_scales * (source_sums + UNMATCHED_WEIGHT).rsqrt()
+    target_scales = target_scales * (target_sums + UNMATCHED_WEIGHT).rsqrt()
+
+    # A cluster's shift is a mean over many rows, in which the rounding of bfloat16 cancels out.
+    kernel = kernel.to(fast_dtype(kernel.device))
+    of_source = source_scales * (kernel @ (target_scales * pad(target, (0, 1), value=1)).to(kernel))
+    of_target = target_scales * ((source_scales * pad(source, (0, 1), value=1)).to(kernel).mT @ kernel).mT
+    source_totals, target_totals = of_source[..., -1:], of_target[..., -1:]
+    return (
+        _Matched(source_totals, of_source[..., :-1] - source_totals * source),
+        _Matched(target_totals, target_totals * target - of_target[..., :-1]),
+    )
+
+
+def _shrunk_shifts(source: _Matched, target: _Matched, in_source: Tensor, in_target: Tensor) -> Tensor:
     """Return each cluster's mean difference (clusters, d) between matched rows, shrunk toward that of all matches.
 
     A match counts half in the clusters of each of its two rows. A row's matches lie nearer the middle of their blob
     than it does, so the source's side alone would shrink every blob. The target's side has the opposite bias.
     """
-    source_totals, target_totals = matches.sum(2)[..., None], matches.sum(1)[..., None]
-    from_source = in_source.mT @ (matches @ target - source_totals * source)
-    from_target = in_target.mT @ (target_totals * target - matches.mT @ source)
-    differences = (from_source + from_target).sum(0)
-    totals = (in_source.mT @ source_totals + in_target.mT @ target_totals).sum(0) + 1e-9
+    in_clusters = torch.cat([in_source, in_target], 1).flatten(0, 1).T
+    row_totals, row_differences = (torch.cat(both, 1).flatten(0, 1) for both in zip(source, target, strict=True))
+    differences, totals = in_clusters @ row_differences, in_clusters @ row_totals + 1e-9
     # Kish's effective number of matches. It is small if many rows of one domain match the same few of the other.
-    squares = (in_source.mT @ source_totals.square() + in_target.mT @ target_totals.square()).sum(0)
+    squares = in_clusters @ row_totals.square()
     counts = totals.square() / torch.maximum(squares, totals) / 2
     shifts = differences / totals
     return torch.lerp(counts.T @ shifts / counts.sum(), shifts, counts / (counts + SHRINKAGE_ROWS))

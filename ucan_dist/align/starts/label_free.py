@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +21,9 @@ from ucan_dist.align.starts.denoising import denoising_matrix, hidden_agreement
 from ucan_dist.align.starts.label_weighting import recentred_start
 from ucan_dist.align.starts.matching import have_counterparts
 from ucan_dist.align.starts.shared_clusters import Guess, shift_between_clusters
-from ucan_dist.data.copies import first_copies
+from ucan_dist.align.starts.target_geometry import MOST_ROWS, TargetGeometry, fitting_rows
 from ucan_dist.data.split import Sample
-from ucan_dist.evaluate.closeness import hit_centroids, hit_movement, log_gap, log_spacing, relative_spacing
+from ucan_dist.evaluate.closeness import hit_centroids, hit_movement, log_gap
 from ucan_dist.evaluate.estimate import SIGNIFICANT_Z, Estimate
 from ucan_dist.evaluate.overlap import Overlap, overlap_by_geometry
 
@@ -32,8 +31,6 @@ REFINING_STARTS = ("clusters", "denoised")
 """The starts that `LabelFreeChooser.refine` fits."""
 LEAST_REFINING_ROWS = 100
 """They need this many fitting rows of each domain. Half of that gives three clusters, hardly more than one shift."""
-MOST_ROWS = 2_000
-"""This many rows of each domain are compared. The cost grows with the square of this."""
 COMPRESSED_SPACING = 1 / 7
 """The relative spacing under which a source is centred. An offset of 2.5 times the rows' length gives about this. A
 different mix changes the spacing far less, except in very few dimensions."""
@@ -127,11 +124,10 @@ class _Shift(NamedTuple):
 class LabelFreeChooser:
     """Compares one source's starts by two-fold cross-validation: each half of its rows is mapped by the other's fit."""
 
-    def __init__(self, source: Sample, target: Sample, target_map: DomainMap) -> None:
-        self._source, self._target, self._target_map = source, target, target_map
+    def __init__(self, source: Sample, target: TargetGeometry) -> None:
+        self._source, self._geometry, self._target, self._target_map = source, target, target.sample, target.map
         row_count = len(source.rows[source.fitting][:MOST_ROWS])
-        self._halves = [_fitting_rows(source, 0, row_count // 2), _fitting_rows(source, row_count // 2, row_count)]
-        self._target_subset = _fitting_rows(target, 0, MOST_ROWS)
+        self._halves = [fitting_rows(source, 0, row_count // 2), fitting_rows(source, row_count // 2, row_count)]
 
     def plain_shift(self) -> str:
         """Return the better of `none` and `centre`. Centring does harm if the means differ because of the mix."""
@@ -144,7 +140,7 @@ class LabelFreeChooser:
         if not self._half_overlaps:
             return LabelFreeChoice(self.plain_shift(), Overlap.uniform(self._source, self._target))
         start, best, overlap = self._shift.name, self._shift.rows, self._overlap
-        same_space = have_counterparts(best.source, self._mapped_target)
+        same_space = have_counterparts(best.source, self._geometry.mapped)
         if same_space and self.can_refine and (clustered := self._try_clusters()):
             start, best = "clusters", clustered
         if not may_reshape:
@@ -175,7 +171,8 @@ class LabelFreeChooser:
             rows = rows[:MOST_ROWS]  # A map that is only compared need not be as exact.
         if name == "denoised":
             return _denoised(rows, shift)
-        return self._add_clusters(rows, shift, target.rows[target.fitting if held_out is None else target.training])
+        target_rows = target.rows[target.fitting] if held_out is None else target.rows[target.training][:MOST_ROWS]
+        return self._add_clusters(rows, shift, target_rows)
 
     def recentred(self, start: DomainMap, held_out: slice | None) -> DomainMap:
         """Return the start `centre` with part of the difference between the normalised rows' means taken out."""
@@ -191,11 +188,11 @@ class LabelFreeChooser:
         """Whether, even after the best shift, hardly any source row lies among the target's rows."""
         rows = self._shift.rows
         source_gaps = rows.gap.values[: len(rows.source)]
-        return bool(source_gaps.quantile(APART_SHARE) - self._target_spacing > APART_GAP)
+        return bool(source_gaps.quantile(APART_SHARE) - self._geometry.log_spacing > APART_GAP)
 
     def rotation_helps(self, rotated: DomainMap, shifted: DomainMap) -> bool:
         """Return whether `rotated` is much closer than `shifted` on the validation rows, which neither has seen."""
-        rows, target = self._source.rows[self._source.validation], self._mapped_target
+        rows, target = self._source.rows[self._source.validation], self._geometry.mapped
         return MappedRows(rotated(rows), target).closer_than(MappedRows(shifted(rows), target), ROTATION_CLOSER)
 
     def _add_clusters(self, rows: Tensor, shift: DomainMap, target_rows: Tensor) -> DomainMap:
@@ -208,8 +205,8 @@ class LabelFreeChooser:
         The shifts follow the very target rows that they are fitted on, so the gap is measured to others. Given
         enough rows, any gain will do: needless shifts add noise and widen the gap, and the final fit has more rows.
         """
-        target_rows, shift = self._target_subset.rows, self._shift
-        fitted_rows, unseen = target_rows[::2], self._mapped_target[1::2]
+        target_rows, shift = self._geometry.subset.rows, self._shift
+        fitted_rows, unseen = target_rows[::2], self._geometry.mapped[1::2]
         halves = zip(self._halves, shift.half_maps, strict=True)
         rows = self._held_out([self._add_clusters(half.rows, half_map, fitted_rows) for half, half_map in halves])
         change = log_gap(rows.source, unseen) - log_gap(shift.rows.source, unseen)
@@ -218,9 +215,9 @@ class LabelFreeChooser:
 
     def _denoising_helps(self) -> bool:
         """Return whether the rows are noisy, and their hits agree better with them after denoising."""
-        if self._target_spacing < NOISY_SPACING:
+        if self._geometry.log_spacing < NOISY_SPACING:
             return False
-        target, halves = self._mapped_target, self._shift.rows.source.tensor_split([len(self._halves[0].rows)])
+        target, halves = self._geometry.mapped, self._shift.rows.source.tensor_split([len(self._halves[0].rows)])
         before = hidden_agreement([(half, None) for half in halves], target)
         after = hidden_agreement(list(zip(halves, map(denoising_matrix, halves[::-1]), strict=True)), target)
         gain = after - before
@@ -231,7 +228,9 @@ class LabelFreeChooser:
     @cached_property
     def _half_overlaps(self) -> list[Overlap] | None:
         """The row weights from mutual neighbours for each half, or None if there are too few rows."""
-        first, second = (self._mutual_overlap(half, self._target_subset) for half in self._halves)
+        first, second = (
+            self._mutual_overlap(half, self._geometry.subset, self._geometry.subset_cells) for half in self._halves
+        )
         return [first, second] if first and second else None
 
     @cached_property
@@ -258,13 +257,13 @@ class LabelFreeChooser:
         source_rows = self._source.rows[self._source.fitting][:MOST_ROWS]
         if not (self.can_refine and 0 < self._spacing < math.inf):
             return None
-        return shift_between_clusters(source_rows, self._target_subset.rows, self._spacing**-0.5)
+        return shift_between_clusters(source_rows, self._geometry.subset.rows, self._spacing**-0.5)
 
     @cached_property
     def _overlap(self) -> Overlap:
         """The row weights for the best shift. Where centring wins, the whole distributions are to be matched."""
         source, target = self._source, self._target
-        weighted = None if self._shift.name == "centre" else self._mutual_overlap(source, target)
+        weighted = None if self._shift.name == "centre" else self._mutual_overlap(source, target, self._geometry.cells)
         return weighted or Overlap.uniform(source, target)
 
     @property
@@ -278,16 +277,7 @@ class LabelFreeChooser:
 
     @cached_property
     def _spacing(self) -> float:
-        source_rows = torch.cat([half.rows for half in self._halves])
-        return relative_spacing(_distinct(source_rows), _distinct(self._target_subset.rows))
-
-    @cached_property
-    def _mapped_target(self) -> Tensor:
-        return self._target_map(self._target_subset.rows)
-
-    @cached_property
-    def _target_spacing(self) -> float:
-        return float(log_spacing(self._mapped_target))
+        return self._geometry.relative_spacing(torch.cat([half.rows for half in self._halves]))
 
     @cached_property
     def _unmoved(self) -> _Shift:
@@ -299,18 +289,18 @@ class LabelFreeChooser:
         maps = self._fit_halves(StartFitter.centre, None)
         return _Shift("centre", maps, self._held_out(maps))
 
-    def _mutual_overlap(self, source: Sample, target: Sample) -> Overlap | None:
+    def _mutual_overlap(self, source: Sample, target: Sample, target_cells: Tensor) -> Overlap | None:
         if self._guess:
-            return overlap_by_geometry(source, target, self._guess.scale, self._guess.shift)
-        return overlap_by_geometry(source, target)
+            return overlap_by_geometry(source, target, target_cells, self._guess.scale, self._guess.shift)
+        return overlap_by_geometry(source, target, target_cells)
 
     def _fit_halves(
         self, fit: Callable[[StartFitter], list[DomainMap]], overlaps: list[Overlap] | None
     ) -> list[DomainMap]:
         """Fit a start on each half, with that half's overlap if there are any."""
-        overlaps = overlaps or [Overlap.uniform(half, self._target_subset) for half in self._halves]
+        overlaps = overlaps or [Overlap.uniform(half, self._geometry.subset) for half in self._halves]
         pairs = [
-            WeightedPair.from_overlap(half, self._target_subset, overlap)
+            WeightedPair.from_overlap(half, self._geometry.subset, overlap)
             for half, overlap in zip(self._halves, overlaps, strict=True)
         ]
         return fit(StartFitter(pairs, self._target_map))
@@ -318,7 +308,7 @@ class LabelFreeChooser:
     def _held_out(self, half_maps: list[DomainMap]) -> MappedRows:
         """Map each half by the map that was fitted on the other."""
         (first_half, second_half), (first_map, second_map) = self._halves, half_maps
-        return MappedRows(torch.cat([second_map(first_half.rows), first_map(second_half.rows)]), self._mapped_target)
+        return MappedRows(torch.cat([second_map(first_half.rows), first_map(second_half.rows)]), self._geometry.mapped)
 
 
 def _denoised(rows: Tensor, shift: DomainMap) -> DomainMap:
@@ -328,14 +318,3 @@ def _denoised(rows: Tensor, shift: DomainMap) -> DomainMap:
 
 def _fitting_count(sample: Sample) -> int:
     return len(sample.rows) - sample.test_rows
-
-
-def _distinct(rows: Tensor) -> Tensor:
-    return rows[np.unique(first_copies(rows.cpu().numpy())).tolist()]
-
-
-def _fitting_rows(sample: Sample, start: int, stop: int) -> Sample:
-    """Return a run of the fitting rows as a sample of its own, with none held out."""
-    rows = slice(sample.test_rows + start, sample.test_rows + stop)
-    parts = sample.rows[rows], sample.labels[rows], sample.keys[rows], sample.weights[rows]
-    return Sample(f"{sample.domain}[{start}:{stop}]", *parts, test_rows=0, validation_rows=0)

@@ -19,8 +19,11 @@ LEAST_MATCH_GROWTH = 1.005
 """A stage has converged once a step adds under 0.5% to the number of matches."""
 COUNTERPART_GAP_RATIO = 0.87
 """Translated sentences measure under 0.8, and domains whose rows have no counterparts 0.95 or more."""
-NULL_FLIPS = 3
-"""The number of random reflections that the gap without counterparts is averaged over. Each costs one search."""
+COUNTERPART_QUERIES = 1_000
+"""This many source rows are tested for counterparts, which gives the mean gap to about 2%."""
+NULL_FLIPS, NULL_QUERIES = 3, 334
+"""The gap without counterparts is averaged over this many random reflections. Each takes its own part of the queries,
+so that together they cost one search."""
 
 
 def mutual_matches(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,10 +43,12 @@ def have_counterparts(source: Tensor, target: Tensor) -> bool:
     counterpart. If there were counterparts, the nearest target rows are then much further away.
     """
     axes = Spectrum(source.T @ source / len(source) + target.T @ target / len(target)).vectors
-    all_signs = torch.randn(1 + NULL_FLIPS, len(axes), generator=seeded(0)).sign().to(axes)
-    all_signs[0] = 1  # The first leaves the rows as they are.
-    gaps = torch.stack([1 - nearest((source @ axes * signs) @ axes.T, target, 1)[0].mean() for signs in all_signs])
-    return bool(gaps[0] < COUNTERPART_GAP_RATIO * gaps[1:].mean())
+    all_signs = torch.randn(NULL_FLIPS, len(axes), generator=seeded(0)).sign().to(axes)
+    source = source[:COUNTERPART_QUERIES]
+    parts = (source.roll(-flip * NULL_QUERIES, 0)[:NULL_QUERIES] for flip in range(NULL_FLIPS))
+    flipped = [(rows @ axes * signs) @ axes.T for rows, signs in zip(parts, all_signs, strict=True)]
+    gaps = 1 - nearest(torch.cat([source, *flipped]), target, 1)[0]
+    return bool(gaps[: len(source)].mean() < COUNTERPART_GAP_RATIO * gaps[len(source) :].mean())
 
 
 def self_learn(stages: Sequence[tuple[Tensor, Tensor]], matrix: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.starts.cross_validation import STRUCTURE_ROWS
-from ucan_dist.align.starts.label_free import MOST_ROWS, MUCH_CLOSER, MappedRows
+from ucan_dist.align.starts.label_free import MUCH_CLOSER, MappedRows
 from ucan_dist.align.starts.start import Start
+from ucan_dist.align.starts.target_geometry import MOST_ROWS
 from ucan_dist.align.training.hyperparams import may_skip_training
 from ucan_dist.config import Align
 from ucan_dist.data.split import Sample
