@@ -16,6 +16,7 @@ from ucan_dist.data.pairing import pair_with_ids
 from ucan_dist.data.reader import Piece, Reader
 from ucan_dist.data.strays import without_strays
 from ucan_dist.data.table import check_promised_rows
+from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.errors import InputError, listing
 from ucan_dist.storage.folder import THREADS, Folder
 from ucan_dist.storage.hashing import fingerprint
@@ -58,6 +59,18 @@ class InputPlan:
     def fingerprint(self) -> str:
         """Changes whenever the input's rows may have."""
         return self.content or fingerprint([part.key for part in self.parts])
+
+    def without(self, tombstones: Tombstones, revision: object = None) -> "InputPlan":
+        """Return the plan that leaves out the forgotten rows.
+
+        The parts keep their keys, since `ucan forget` erases the rows from finished work too. Where that does not
+        hold, a `revision`, which is any JSON value, gives every part a new key.
+        """
+        plan = replace(self, reader=replace(self.reader, tombstones=tombstones))
+        if revision is None:
+            return plan
+        parts = [replace(part, key=fingerprint(part.key, revision)) for part in self.parts]
+        return replace(plan, parts=parts, content=self.content and fingerprint(self.content, revision))
 
     def number_rows(self, rows_read: Mapping[str, int]) -> None:
         """Complete the plan after a first pass, given the rows and rejects in each part by its key.

@@ -18,6 +18,7 @@ from ucan_dist.data.formats import open_vectors
 from ucan_dist.data.rows import REJECTS, Rows, batched
 from ucan_dist.data.sampling import as_weights
 from ucan_dist.data.source import Source, map_in_order
+from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.errors import InputError
 from ucan_dist.storage.folder import Folder
 
@@ -84,6 +85,8 @@ class Reader:
     """The carried columns that hold whole numbers as text."""
     lengths_only: bool = False
     """If true, each row's vector is replaced by its number of values, as (rows, 1), and none is rejected."""
+    tombstones: Tombstones = field(default_factory=Tombstones)
+    """Rows that have been forgotten. They are only counted, and are neither among the rows nor among the rejects."""
 
     @property
     def widest(self) -> int:
@@ -203,6 +206,8 @@ class Reader:
                 faults.append((reason, np.flatnonzero((positions == position) & np.isin(origins[:, 1], numbers))))
 
         good = np.ones(len(table), bool)
+        forgotten = self.tombstones.find(plain(table["id"]), plain(table["domain"]))
+        good[forgotten] = False
         rejects = [REJECTS.empty_table(), *(_broken_rows(chunk) for chunk in alike if chunk.broken)]
         for reason, rows in faults:
             rows = rows[good[rows]]
@@ -213,7 +218,8 @@ class Reader:
                 rejects.append(pa.table(found, schema=REJECTS))
         if not good.all():
             table, matrix, origins = table.filter(good), matrix[good], origins[good]
-        return Rows(table, matrix, origins, pa.concat_tables(rejects), sum(chunk.kept_na for chunk in alike))
+        kept_na = sum(chunk.kept_na for chunk in alike)
+        return Rows(table, matrix, origins, pa.concat_tables(rejects), kept_na, len(forgotten))
 
     def _labels(self, table: pa.Table, where: str) -> pa.Table:
         columns = {role: labels.as_names(plain(table[role]), f"{role}s in {where}") for role in ("id", "domain")}

@@ -22,6 +22,8 @@ class Rows:
     rejects: pa.Table
     kept_na: int = 0
     """How many cells held a bare NA, and were read as that text."""
+    forgotten: int = 0
+    """How many rows were left out because of a tombstone."""
 
     def column(self, name: str) -> pa.Array:
         return plain(self.table[name])
@@ -34,6 +36,7 @@ class Rows:
             np.concatenate([batch.origins for batch in batches]),
             pa.concat_tables(batch.rejects for batch in batches),
             sum(batch.kept_na for batch in batches),
+            sum(batch.forgotten for batch in batches),
         )
 
 

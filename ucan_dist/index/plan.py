@@ -39,7 +39,7 @@ def plan_shards(
     """Return shards of at most `max_rows` in which each of a domain's rows is live exactly once.
 
     `groups` are the domain's row groups in the aligned files, and `earlier` gives the rows of its shards in the
-    previous release, by name. An aligned file's name changes with its content, so a row group that is in both is equal.
+    previous release, by name. A row group that is in both must have the same content.
     """
     full_rows = min(max_rows, count_rows(groups))
     covered: dict[tuple[str, int], list[RowRange]] = {(group.file, group.group): [] for group in groups}

@@ -73,9 +73,11 @@ def apply(
     rejections = Rejections(results.values())
     rejections.check(config)
     rejected = rejections.reasons.total()
-    job.progress.summary = f"{rejections.read - rejected:,} rows aligned"
+    job.progress.summary = f"{rejections.usable:,} rows aligned"
     if rejected:
         job.progress.summary += f", {rejected:,} rejected"
+    if rejections.forgotten:
+        job.progress.summary += f", {rejections.forgotten:,} forgotten"
     if unchanged:
         job.progress.summary += f"; {unchanged:,} of {len(tasks):,} parts were unchanged"
 

@@ -117,12 +117,15 @@ def _report(
     ranking: Ranking,
     back_test: BackTest | None,
 ) -> Report:
-    """Return the release's report, after checking that every row that was read is either indexed or rejected."""
+    """Return the release's report, after checking that every row that was read is indexed, rejected or forgotten."""
     rows = {domain: sum(shard.live_rows for shard in domain_shards) for domain, domain_shards in shards.items()}
     counts = RowCounts(
-        read=applied.rejections.read, indexed=sum(rows.values()), rejected=applied.rejections.reasons.total()
+        read=applied.rejections.read,
+        indexed=sum(rows.values()),
+        rejected=applied.rejections.reasons.total(),
+        forgotten=applied.rejections.forgotten,
     )
-    if counts.read != counts.indexed + counts.rejected:
+    if counts.read != counts.indexed + counts.rejected + counts.forgotten:
         raise UcanError(f"The rows do not add up ({counts}), so nothing was published. Run again with --fresh.")
     dimension, widths = chosen.alignment.dimension, chosen.alignment.widths
     return Report(

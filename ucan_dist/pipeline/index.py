@@ -13,7 +13,7 @@ from ucan_dist.index.shard import Shard
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
 from ucan_dist.records import Ranking
-from ucan_dist.release.aligned import AlignedReader
+from ucan_dist.release.aligned import AlignedReader, source_checksums, unchanged_ranges
 from ucan_dist.release.manifest import Manifest, Stamp
 from ucan_dist.release.workspace import Task
 from ucan_dist.storage.folder import Folder
@@ -46,8 +46,10 @@ def build_shards(
     # With CSLS, a shard's hub penalties depend on the other domains' maps too.
     settings_key = fingerprint(settings.model_dump(), csls and alignment.fingerprint, *display)
     previous_shards = previous.shards if previous else {}
+    files = sorted({row_range.file for ranges in row_groups.values() for row_range in ranges})
+    stamps = job.workspace.stamps(files)
     plans = {
-        domain: _plan_domain(job, ranges, previous_shards.get(domain, []), settings_key)
+        domain: _plan_domain(job, ranges, previous_shards.get(domain, []), settings_key, stamps)
         for domain, ranges in row_groups.items()
     }
     largest_first = sorted(  # so that no large shard is left to the end
@@ -57,9 +59,8 @@ def build_shards(
     tasks = {name: _ShardRows(domain, plan.ranges) for name, domain, plan in largest_first}
     num_kept = len(tasks) - len(job.unfinished(tasks))
 
-    files = sorted({row_range.file for ranges in row_groups.values() for row_range in ranges})
-    stamps = tuple(job.workspace.stamps(files).items())
-    builder = _ShardBuilder(placed, stamps, settings, csls, display, settings_key, job.cluster.gpu_pool.client())
+    gpus = job.cluster.gpu_pool.client()
+    builder = _ShardBuilder(placed, tuple(stamps.items()), settings, csls, display, settings_key, gpus)
     results = job.finish(builder.build, tasks)
     shards = {
         domain: [Shard(name=name, gone=plan.gone, **results[name]["shard"]) for name, plan in domain_plans.items()]
@@ -72,21 +73,22 @@ def build_shards(
 
 
 def _plan_domain(
-    job: Job, row_groups: Sequence[RowRange], previous: Sequence[Shard], settings_key: str
+    job: Job, row_groups: Sequence[RowRange], previous: Sequence[Shard], settings_key: str, stamps: Mapping[str, Stamp]
 ) -> dict[str, ShardPlan]:
     """Return the plans of one domain's shards by name, and bring in the files of the `previous` shards that stay."""
     workspace, max_rows, cached = job.workspace, job.config.index.shard_rows, job.workspace.cached_tasks
     results = {shard.name: cached[shard.name][1].result for shard in previous if shard.name in cached}
     reusable = {
-        name: [RowRange(*fields) for fields in result["runs"]]
-        for name, result in results.items()
-        if result["recipe"] == settings_key
+        name: unchanged_ranges(result, stamps) for name, result in results.items() if result["recipe"] == settings_key
     }
     workspace.reuse_cached(plan.earlier for plan in plan_shards(row_groups, max_rows, reusable) if plan.earlier)
     # The previous release may be removed at any time, so the plan is made again from the shards that really arrived.
     reused = {name: ranges for name, ranges in reusable.items() if name in workspace.task_records}
     plans = plan_shards(row_groups, max_rows, reused)
-    return {plan.earlier or f"shard-{fingerprint(plan.ranges, settings_key)}": plan for plan in plans}
+    return {
+        plan.earlier or f"shard-{fingerprint(plan.ranges, source_checksums(plan.ranges, stamps), settings_key)}": plan
+        for plan in plans
+    }
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,12 @@ class _ShardBuilder:
         )
         for name, data in files.items():
             task.write(name, data)
-        return {"shard": shard.model_dump(exclude={"name", "gone"}), "runs": rows.ranges, "recipe": self.settings_key}
+        return {
+            "shard": shard.model_dump(exclude={"name", "gone"}),
+            "runs": rows.ranges,
+            "sources": source_checksums(rows.ranges, dict(self.stamps)),
+            "recipe": self.settings_key,
+        }
 
 
 @functools.lru_cache(1)

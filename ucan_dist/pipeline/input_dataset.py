@@ -166,7 +166,7 @@ class PartDatasink(StageDatasink[tuple[str, TaskRecord] | None]):
         task = Task(self._folder, mapped[-1].task_key)
         summary: PartSummary | None = pickle.loads(mapped[-1].summary) if mapped[-1].summary else None
         rows = sum(block.rows for block in mapped if block.task_key == task.key)
-        if summary is None or rows != summary.rejections.read - len(summary.rejects):
+        if summary is None or rows != summary.rejections.usable:
             raise UcanError(f"Ray {ray.__version__} has divided a part of the input between tasks. Use a tested Ray.")
         for block in mapped:
             task.files |= block.files

@@ -16,13 +16,21 @@ class Rejections:
     def __init__(self, results: Iterable[Mapping[str, Any]] = ()) -> None:
         """Begin with the sum of `results`, each of which is from `as_result`."""
         self.read, self.kept_na, self.reasons = 0, 0, Counter[str]()
+        self.forgotten = 0
+        """How many of the rows read had a tombstone. They do not count as rejected."""
         self.example_rows: dict[str, Sequence[Any]] = {}
         """For each reason: a row's number, and the name of its file."""
         for result in results:
             self.read += result["read"]
             self.kept_na += result["kept_na"]
+            self.forgotten += result["forgotten"]
             self.reasons.update(result["reasons"])
             self.example_rows = result["examples"] | self.example_rows
+
+    @property
+    def usable(self) -> int:
+        """The number of rows that were neither rejected nor forgotten."""
+        return self.read - self.reasons.total() - self.forgotten
 
     @property
     def examples(self) -> dict[str, str]:
@@ -31,7 +39,8 @@ class Rejections:
 
     def add(self, rows: Rows, with_ids: bool = False) -> None:
         """Count one batch. With `with_ids`, an example names its id too, for rows that are in no file of the user's."""
-        self.read += len(rows.table) + len(rows.rejects)
+        self.read += len(rows.table) + len(rows.rejects) + rows.forgotten
+        self.forgotten += rows.forgotten
         self.kept_na += rows.kept_na
         for reason, positions in group_rows(rows.rejects["reason"].combine_chunks()).items():
             self.reasons[reason] += len(positions)
@@ -43,6 +52,7 @@ class Rejections:
         return {
             "read": self.read,
             "kept_na": self.kept_na,
+            "forgotten": self.forgotten,
             "reasons": dict(self.reasons),
             "examples": self.example_rows,
         }

@@ -77,11 +77,13 @@ class DomainReport(Record):
 
 
 class RowCounts(Record):
-    """How many input rows a run read, and how many of those it indexed and rejected."""
+    """How many input rows a run read, and how many of those are indexed, rejected and forgotten."""
 
     read: int
     indexed: int
     rejected: int
+    forgotten: int = 0
+    """The rows that `ucan forget` has kept out of the release, or has erased from it since."""
 
 
 class Report(Record):

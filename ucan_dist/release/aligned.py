@@ -101,6 +101,22 @@ def row_groups(written: Iterable[Mapping[str, Sequence[tuple[str, int]]]]) -> di
     return dict(sorted(groups.items()))
 
 
+def source_checksums(ranges: Iterable[RowRange], stamps: Mapping[str, Stamp]) -> dict[str, str]:
+    """Return a short checksum of each file that the ranges lie in, for a shard's task record.
+
+    A file's name does not settle what its row numbers mean, since forgotten rows are taken out of it.
+    """
+    return {rows.file: stamps[rows.file].checksum[:_DIGITS] for rows in ranges}
+
+
+def unchanged_ranges(shard_result: Mapping[str, Any], stamps: Mapping[str, Stamp]) -> list[RowRange]:
+    """Return the rows of a shard from its task's result. Those of a file that is not as it was then name no file."""
+    ranges = [RowRange(*fields) for fields in shard_result["runs"]]
+    present = source_checksums((rows for rows in ranges if rows.file in stamps), stamps)
+    unchanged = {file for file, checksum in present.items() if shard_result["sources"].get(file) == checksum}
+    return [rows if rows.file in unchanged else rows._replace(file="") for rows in ranges]
+
+
 class _Layout(NamedTuple):
     """What a file's footer says. Each of the `columns` is one Parquet column, since none is a struct."""
 
