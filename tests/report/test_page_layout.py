@@ -1,17 +1,10 @@
 """Checks the page's layout in a real browser, on made-up plot data."""
 
-import shutil
-
-import pytest
-from playwright.sync_api import sync_playwright
-
 from ucan_dist import Config
 from ucan_dist.records import SNAPSHOTS, DomainReport, Report, RowCounts
 from ucan_dist.report.facts import Facts
 from ucan_dist.report.page import draw_page
 from ucan_dist.report.plot_data import DomainPlot, Plane, PlotData
-
-DISABLED_FEATURES = ["quic", "gpu", "background-networking", "component-update", "sync"]
 
 
 def page_with(num_domains, dimension):
@@ -44,16 +37,11 @@ def page_with(num_domains, dimension):
     return draw_page(Facts(report, Config(input="in", output="out").as_json(), {}, plot_data))
 
 
-def test_the_heatmaps_rows_line_up_with_the_domains_names(tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("There is no chromium on PATH to look at the page with.")
-    with sync_playwright() as playwright:
-        flags = [f"--disable-{feature}" for feature in DISABLED_FEATURES]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(offline=True)
-        for num_domains, dimension in [(3, 8), (3, 256), (40, 16), (40, 256)]:
-            file = tmp_path / f"{num_domains}-{dimension}.html"
-            file.write_bytes(page_with(num_domains, dimension))
-            page.goto(file.as_uri())
-            name_height = page.locator("#means button").first.bounding_box()["height"]
-            heights = [canvas.bounding_box()["height"] for canvas in page.locator("#means canvas").all()]
-            assert heights == [num_domains * name_height] * 2
+def test_the_heatmaps_rows_line_up_with_the_domains_names(look, tmp_path):
+    for num_domains, dimension in [(3, 8), (3, 256), (40, 16), (40, 256)]:
+        file = tmp_path / f"{num_domains}-{dimension}.html"
+        file.write_bytes(page_with(num_domains, dimension))
+        page = look(file)
+        name_height = page.locator("#means button").first.bounding_box()["height"]
+        heights = [canvas.bounding_box()["height"] for canvas in page.locator("#means canvas").all()]
+        assert heights == [num_domains * name_height] * 2

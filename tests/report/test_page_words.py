@@ -8,13 +8,25 @@ import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 from ucan_dist import Config
 from ucan_dist.index.shard import Shard
-from ucan_dist.records import BetweenSources, DomainReport, DomainSearch, Figures, Gain, QueryTest, Report, RowCounts
+from ucan_dist.records import (
+    BetweenSources,
+    DomainReport,
+    DomainSearch,
+    Figures,
+    Gain,
+    QueryTest,
+    Report,
+    RowCounts,
+    SpaceChange,
+)
 from ucan_dist.report.facts import Facts
 from ucan_dist.report.page import draw_page
+from ucan_dist.report.short_names import short_names
 from ucan_dist.report.text import render
 
 NO_LABELS = "There are no labels to check retrieval with. Keep a column, such as a category."
@@ -34,13 +46,20 @@ class Read(HTMLParser):
         self.part = dict(attributes).get("id", None if name == "script" else self.part)
 
     def handle_data(self, data):
-        self.text[self.part] = self.text.get(self.part, "") + data
+        for part in (self.part, "verdict") if self.part in ("against-raw", "against-last") else (self.part,):
+            self.text[part] = self.text.get(part, "") + data
 
 
 def source(verdict="verified", reason="It works.", rows=100, precision=0.5):
     after = Figures(precision=precision, chance=0.1)
     return DomainReport(
-        rows=rows, verdict=verdict, reason=reason, start="centre", before=Figures(precision=0.1), after=after
+        rows=rows,
+        test_rows=500,
+        verdict=verdict,
+        reason=reason,
+        start="centre",
+        before=Figures(precision=0.1),
+        after=after,
     )
 
 
@@ -121,10 +140,11 @@ WORSE_QUERIES = QueryTest(gain=gain(0.2, measure="recall"), searches=[], notes=[
 )
 def test_page_and_text_say_whether_search_is_better_by_how_much_and_where_not(sources, more, expected):
     release = facts(sources, **more)
-    page = Read(release).text["verdict"]
+    text = Read(release).text
+    page = text["against-raw"] + text.get("search", "")
     for words in (page, " ".join(render(release.report).split())):
         assert [phrase for phrase in expected if phrase not in words] == []
-    assert not (("Worse:" in page or "is worse" in page) and "Nothing needs doing" in page)
+    assert ("Worse:" in page) == ("Worse:" in text["against-raw"])
 
 
 def test_verified_domains_make_no_headline_when_the_users_own_queries_got_worse():
@@ -147,6 +167,74 @@ def test_the_change_names_domains_verdicts_and_settings():
     assert words.index("worse") < words.index("grown")
     assert "same" not in words
     assert "The settings are the same" in Read(facts(now, old)).text["change"]
+
+
+def scored(**after):
+    figures = Figures(**{"precision": 0.5, "transfer": 0.8, "linear_auc": 0.55, "nonlinear_auc": 0.6} | after)
+    return source().model_copy(update={"after": figures})
+
+
+def asked(aligned):
+    return {"queries": QueryTest(gain=gain(aligned, measure="recall"), searches=[])}
+
+
+@pytest.mark.parametrize(
+    ("now", "more", "expected"),
+    [
+        (scored(precision=0.7, nonlinear_auc=0.5), asked(0.9), "Nothing got worse since the last release."),
+        (scored(precision=0.47), {}, "Nothing got clearly worse since the last release. 2 figures moved the wrong way"),
+        (scored(precision=0.3), {}, "1 domain got worse since the last release. Precision fell from 0.50 to 0.30 in a"),
+        (scored(precision=None), {}, "Precision fell from 0.50 to no measurable figure in a."),
+        (scored(transfer=0.6), {}, "Label transfer fell from 0.80 to 0.60 in a."),
+        (scored(linear_auc=0.8), {}, "The linear probe's AUC rose from 0.55 to 0.80 in a."),
+        (scored(nonlinear_auc=0.9), {}, "The non-linear probe's AUC rose from 0.60 to 0.90 in a."),
+        (scored().model_copy(update={"rows": 90}), {}, "The number of rows fell from 100 to 90 in a."),
+        (scored().model_copy(update={"verdict": "unverified"}), {}, "The verdict fell from verified to unverified"),
+        (scored(), asked(0.5), "as a whole got worse since the last release. Recall on your own queries fell from"),
+        (scored(), {"rejected": {"no vector": 100}}, "The share of rejected rows rose from 0.0% to 8.3% overall."),
+    ],
+)
+def test_page_and_text_say_what_got_worse(now, more, expected):
+    release = facts({"a": now, "b": scored()}, facts({"a": scored(), "b": scored()}, **asked(0.8)), **more)
+    stored = release.report.model_copy(update={"comparison": release.comparison})
+    assert expected in " ".join(render(stored).split())
+    for earlier in (release.earlier, None):  # The answer outlives the release that it speaks of.
+        text = Read(replace(release, report=stored, earlier=earlier)).text
+        assert expected in text["against-last"]
+        assert ("with losses" in text["verdict"]) == ("Nothing got" not in expected)
+
+
+def test_a_renamed_domain_is_no_loss():
+    change = SpaceChange(since="R", kept=True, renamed={"new name": "old name"})
+    text = Read(facts({"new name": scored()}, facts({"old name": scored()}), space_change=change)).text
+    assert "Nothing got worse" in text["against-last"]
+    assert "gone" not in text["change"]
+
+
+def test_sampling_error_in_300_domains_is_no_clear_loss_but_a_small_fall_in_all_of_them_is():
+    rng = np.random.default_rng(0)
+    old, new, lower = (
+        facts({f"town{number}": scored(precision=rng.binomial(500, mean) / 500) for number in range(300)})
+        for mean in (0.5, 0.5, 0.48)
+    )
+    assert "Nothing got clearly worse" in Read(replace(new, earlier=old)).text["against-last"]
+    assert "from 0.50 to 0.48 overall" in Read(replace(lower, earlier=old)).text["against-last"]
+
+
+def test_no_loss_is_cut_from_the_list_or_looks_like_a_gain():
+    old = facts({f"town{number}": scored() for number in range(60)})
+    now = {f"town{number}": scored(precision=0.3 if number % 2 else 0.9) for number in range(60)}
+    text = Read(facts(now, old)).text
+    worse, others = text["change"].split("30 domains with gains")
+    assert (worse.count("0.50 → 0.30 worse"), others.count("0.50 → 0.90 better")) == (30, 30)
+    assert len(text["against-last"]) < 300
+
+
+def test_long_names_are_shortened_to_where_they_differ():
+    names = [f"stores/united states/{state}/number {number}" for state in ("ohio", "oregon") for number in (1, 12)]
+    short = short_names([*names, "x" * 21, "a short name"])
+    assert [short[name] for name in names[:3]] == ["sto…s/ohio…r 1", "sto…s/ohio…r 12", "sto…s/oreg…r 1"]
+    assert (short["x" * 21], "a short name" in short) == ("x" * 21, False)
 
 
 def test_an_infinite_alpha_is_no_change_once_it_has_been_stored():

@@ -1,17 +1,14 @@
 """The page in real releases, and in a real browser."""
 
 import json
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from pipeline_support import ALIGN, SIZES, arguments, cities, names, only, with_vectors, write_input
-from playwright.sync_api import sync_playwright
+from pipeline_support import ALIGN, arguments, cities, names, only, with_vectors, write_input
 
 import ucan_dist
 from ucan_dist.data.arrow_vectors import vector_matrix
@@ -22,42 +19,12 @@ from ucan_dist.release.manifest import CURVES, MANIFEST, PLOT_DATA, REPORT, Stam
 from ucan_dist.release.output import Output
 from ucan_dist.report.curves import DRAWN_CURVES
 from ucan_dist.report.facts import stored_facts
-from ucan_dist.report.page import draw_page
 
-QUIET = ["quic", "gpu", "background-networking", "component-update", "sync"]
 HOSTILE = '</script><img src=x onerror="document.title=1">'
 INKS = """canvas => {
     const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
     return new Set(new Uint32Array(data.buffer)).size;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("There is no chromium on PATH to look at the page with.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[f"--disable-{feature}" for feature in QUIET])
-
-
-@pytest.fixture
-def look(browser):
-    """Opens a file. The test fails if the page logs anything, breaks its own policy, or asks for another resource."""
-    faults, pages = [], []
-
-    def open_page(file, **options):
-        page, uri = browser.new_page(offline=True, **options), Path(file).as_uri()
-        page.on("console", lambda message: "getImageData" in message.text or faults.append(message.text))
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url == uri or faults.append(request.url))
-        page.goto(uri)
-        pages.append(page)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert faults == []
 
 
 def exhibits_of(release):
@@ -199,7 +166,7 @@ def test_users_text_stays_text_and_nothing_else_may_run(cluster, tmp_path, ucan,
     file = ucan_dist.load(tmp_path / "out", names(tmp_path / "out")[0]).report.page
     page = look(file)
     page.click("#verdict button")
-    assert page.locator("#chosen option:checked").inner_text() == f"{HOSTILE}east"
+    assert page.input_value("#chosen") == f"{HOSTILE}east"
     assert all(HOSTILE in page.inner_text(f"#{part}") for part in ("pictures", "means", "domains", "neighbours"))
     assert "row 1 of <img src=x>.parquet" in page.inner_text("#rejected")
     assert "no snapshots" in page.inner_text("#training")
@@ -212,30 +179,35 @@ def test_users_text_stays_text_and_nothing_else_may_run(cluster, tmp_path, ucan,
         assert other.title() == page.title() != "ran"
 
 
-def test_300_unlabelled_domains_fit_a_narrow_dark_window(trained, look, tmp_path):
-    facts = stored_facts(Output(trained.output), trained.release.name)
-    towns = [f"a town with a rather long name, number {number}" for number in range(300 - len(SIZES))]
-    drawn = {
-        name: domain.model_copy(
-            update={"points": [frame[:60] for frame in domain.points], "labels": [], "examples": []}
-        )
-        for name, domain in facts.plot_data.domains.items()
-    }
-    failed = facts.report.domains["east"].model_copy(update={"verdict": "failed"})
-    report = facts.report.model_copy(update={"domains": facts.report.domains | dict.fromkeys(towns, failed)})
-    exhibits = facts.plot_data.model_copy(
-        update={"columns": [], "domains": drawn | dict.fromkeys(towns, drawn["east"])}
-    )
-    (tmp_path / "page.html").write_bytes(draw_page(replace(facts, report=report, plot_data=exhibits)))
+def test_the_tiles_and_the_menu_follow_the_chosen_domain_and_the_back_button(trained, look):
+    page, domains = look(trained.release.report.page), trained.release.report.domains
 
-    page = look(tmp_path / "page.html", viewport={"width": 360, "height": 700}, color_scheme="dark")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 23, 28)"
-    assert page.evaluate("document.querySelectorAll('*').length") < 3_000
-    assert "no labels to colour by" in page.inner_text("#pictures")
-    assert page.locator("#domains tbody tr").count() == 20
-    page.click("#domains th button:text-is('Rows')")
-    page.click("#domains th button:text-is('Rows')")
-    assert page.locator("#domains .domain").all_inner_texts()[:2] == ["north", "south"]
-    page.fill("#domains input", "NUMBER 296")
-    assert page.locator("#domains .domain").all_inner_texts() == [towns[296]]
+    def assert_shows(name, *sources):
+        page.wait_for_function("name => chosen.selectedOptions[0].text === name", arg=name)
+        figures = [float(text.split()[-1]) for text in page.locator(".tiles .figure").all_inner_texts()]
+        fields = ("precision", "transfer", "linear_auc", "nonlinear_auc")
+        means = [np.mean([getattr(domains[source].after, field) for source in sources]) for field in fields]
+        assert figures == pytest.approx(means, abs=0.0051)
+        assert page.locator("#domains tr.chosen .domain").all_inner_texts() == [name] * (len(sources) == 1)
+
+    assert_shows("All domains", "south", "east")
+    page.select_option("#chosen", label="east")
+    page.click("nav a:text-is('Domains')")
+    assert_shows("east", "east")
+    page.click("#domains td button:text-is('south')")
+    assert_shows("south", "south")
+    page.reload()
+    assert_shows("south", "south")
+    page.go_back()
+    assert_shows("east", "east")
+    page.evaluate("history.go(-2)")
+    assert_shows("All domains", "south", "east")
+
+
+def test_the_keyboards_focus_stays_on_a_control_that_is_drawn_again(trained, look):
+    page = look(trained.release.report.page)
+    for control in ("#domains th button:text-is('Rows')", "#domains td button:text-is('east')", "#means button"):
+        page.locator(control).last.press("Enter")
+        assert page.locator(control).last.evaluate("node => node === document.activeElement")
+    page.locator("#pictures .legend button").last.press("Enter")
+    assert page.evaluate("document.activeElement.ariaPressed") == "true"

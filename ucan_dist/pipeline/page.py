@@ -1,4 +1,4 @@
-"""Drawing a release's page, as the last step of building it."""
+"""Comparing a release with the current one and drawing its page, as the last step of building it."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,7 @@ from ucan_dist.records import PAGE, Report
 from ucan_dist.release.manifest import CURVES, PLOT_DATA
 from ucan_dist.report.curves import page_curves
 from ucan_dist.report.facts import Facts, earlier_facts
+from ucan_dist.report.losses import compare_reports
 from ucan_dist.report.page import draw_page
 from ucan_dist.report.plot_data import PlotData
 
@@ -21,8 +22,10 @@ def with_page(
 
     A release that serves well is not lost for want of its page, so a failure to draw it is only a warning.
     """
+    earlier = earlier_facts(request.output, request.output.current())
+    if earlier:
+        report = report.model_copy(update={"comparison": compare_reports(earlier.report, report)})
     try:
-        earlier = earlier_facts(request.output, request.output.current())
         facts = Facts(
             report,
             job.config.as_json(),

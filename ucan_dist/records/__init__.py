@@ -4,7 +4,16 @@ The field names are the keys of the stored `report.json` and of `ucan report --j
 """
 
 from ucan_dist.records.base import Record
-from ucan_dist.records.checks import DomainChecks, Movement, Precision, SpaceChange, VectorChange
+from ucan_dist.records.checks import (
+    Comparison,
+    DomainChecks,
+    Loss,
+    LostFigure,
+    Movement,
+    Precision,
+    SpaceChange,
+    VectorChange,
+)
 from ucan_dist.records.report import (
     PAGE,
     SNAPSHOTS,
@@ -36,6 +45,7 @@ __all__ = [
     "SNAPSHOTS",
     "BackTest",
     "BetweenSources",
+    "Comparison",
     "DomainBound",
     "DomainChecks",
     "DomainReport",
@@ -43,6 +53,8 @@ __all__ = [
     "Figures",
     "Gain",
     "HitRates",
+    "Loss",
+    "LostFigure",
     "MapOrigin",
     "Measure",
     "Movement",

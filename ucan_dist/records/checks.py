@@ -1,6 +1,24 @@
 """The records by which a release is compared with earlier ones."""
 
+from typing import Literal
+
 from ucan_dist.records.base import Record
+
+LostFigure = Literal[
+    "domain",
+    "own_queries",
+    "precision",
+    "sampled_precision",
+    "recall",
+    "verdict",
+    "between_sources",
+    "rows",
+    "rejected",
+    "transfer",
+    "linear_auc",
+    "nonlinear_auc",
+]
+"""The figures that are compared between releases, from the one that matters most to search. See docs/report.md."""
 
 
 class Precision(Record):
@@ -90,3 +108,25 @@ class DomainChecks(Record):
     """The change since the release that was current when the run began, or None if too few sampled ids are in both."""
     movement: Movement | None = None
     """How far the aligned vectors have moved since that release, or None if no sampled id is in both."""
+
+
+class Loss(Record):
+    """One figure that is worse than in an earlier release."""
+
+    domain: str | None
+    """The domain whose figure it is, or None for a figure of the whole release."""
+    figure: LostFigure
+    before: float | str
+    after: float | str | None
+    """This is None if the domain is gone, or the figure can no longer be measured."""
+    clear: bool
+    """Whether the loss is too large to come from the choice of test rows or from an ordinary night's changes."""
+
+
+class Comparison(Record):
+    """What got worse since an earlier release."""
+
+    since: str
+    """That release's name."""
+    losses: list[Loss]
+    """The clear losses come first. Each group is in the order of `LostFigure`, and then from the largest loss down."""

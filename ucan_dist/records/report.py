@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import computed_field
 
 from ucan_dist.records.base import Record
-from ucan_dist.records.checks import DomainChecks, SpaceChange
+from ucan_dist.records.checks import Comparison, DomainChecks, SpaceChange
 from ucan_dist.records.scores import BackTest, BetweenSources, Figures, Gain, QueryTest
 from ucan_dist.records.stages import Traffic
 
@@ -119,6 +119,8 @@ class Report(Record):
     """Why the release was not made current when it was built."""
     warnings: list[str] = []
     """Faults in domains that are too small, or too thinly labelled, to hold the release back."""
+    comparison: Comparison | None = None
+    """What got worse since the release that was current. This is None if there was none, and in version 0.1."""
     seconds: dict[str, float]
     """The wall-clock time of each stage."""
     traffic: dict[str, Traffic]

@@ -1,40 +1,44 @@
 """Compares a release with the one before it: totals, domains and settings."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from ucan_dist.records import DomainReport, Report
+from ucan_dist.records import DomainReport, Loss, Report
 from ucan_dist.report.facts import Facts
-from ucan_dist.report.summary import VERDICT_ORDER
+from ucan_dist.report.loss_sentences import describe_losses
+from ucan_dist.report.losses import HIGHER_IS_WORSE, MIN_CHANGE, compare_reports, under_present_names
+from ucan_dist.report.summary import VERDICT_ORDER, two_decimals
 
-MIN_CHANGE = 0.01
-"""The smallest change in a figure, or relative change in rows, that is listed. The page shows two decimals."""
+FIGURES = {
+    "precision": "Precision",
+    "transfer": "Transfer",
+    "linear_auc": "Linear AUC",
+    "nonlinear_auc": "Non-linear AUC",
+}
+"""The headings of the fields of `Figures` that the table of changed domains shows."""
+
+
+class Cell(NamedTuple):
+    """One figure in both releases."""
+
+    old: str
+    new: str
+    trend: Literal["lost", "dipped", "gained", ""]
+    """`lost` is a clear loss, and `dipped` one within the usual variation. It is empty if nothing changed."""
 
 
 @dataclass(frozen=True)
 class DomainChange:
-    """One domain's reports in the earlier release and in this one."""
+    """One row of the table of changed domains."""
 
     name: str
-    old: DomainReport
-    new: DomainReport
-
-    @property
-    def verdict_gain(self) -> int:
-        """How many steps the verdict improved by. It is negative if the verdict got worse."""
-        return VERDICT_ORDER[self.new.verdict] - VERDICT_ORDER[self.old.verdict]
-
-    @property
-    def size(self) -> float:
-        """The largest of the relative change in rows and the absolute changes in precision and non-linear AUC."""
-        changes = [abs(self.new.rows / max(self.old.rows, 1) - 1)]
-        for field in ("precision", "nonlinear_auc"):
-            old, new = getattr(self.old.after, field), getattr(self.new.after, field)
-            if old is not None and new is not None:
-                changes.append(abs(new - old))
-        return max(changes)
+    cells: list[Cell]
+    """The verdict, each of `FIGURES`, and the number of rows."""
+    others: list[str]
+    """A sentence for each clear loss in a figure that has no column."""
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,37 @@ class ReleaseChange:
     """The old and the new value of each count, by its label."""
     added_domains: list[str]
     removed_domains: list[str]
-    domains: list[DomainChange]
-    """The domains that changed: worse verdicts first, then better verdicts, then the largest other changes."""
+    worse_domains: list[DomainChange]
+    """Every domain with a clear loss, the worst first."""
+    other_domains: list[DomainChange]
+    """The other domains that changed, with those that have a slight loss first."""
     settings: dict[str, tuple[str, str]]
     """The old and the new value, as JSON, of each setting that changed, by its dotted name."""
 
 
 def compare_releases(old: Facts, new: Facts) -> ReleaseChange:
     """Return what differs between an earlier release and a later one."""
-    old_totals = _totals(old.report)
+    old_totals, earlier = _totals(old.report), under_present_names(old.report, new.report)
+    losses = defaultdict[str | None, dict[str, Loss]](dict)
+    for loss in compare_reports(old.report, new.report).losses:
+        losses[loss.domain][loss.figure] = loss
+    # The losses come with the worst first, and so do their domains.
+    names = [name for name in dict.fromkeys([*losses, *new.report.domains]) if name in earlier]
+    changes = [
+        _domain_change(name, earlier[name], new.report.domains[name], losses[name])
+        for name in names
+        if name in new.report.domains
+    ]
+    worse = {name for name, found in losses.items() if any(loss.clear for loss in found.values())}
     return ReleaseChange(
         earlier_release=old.report.release,
         totals={label: (old_totals[label], total) for label, total in _totals(new.report).items()},
-        added_domains=[name for name in new.report.domains if name not in old.report.domains],
-        removed_domains=[name for name in old.report.domains if name not in new.report.domains],
-        domains=_changed_domains(old.report, new.report),
+        added_domains=[name for name in new.report.domains if name not in earlier],
+        removed_domains=[name for name in earlier if name not in new.report.domains],
+        worse_domains=[change for change in changes if change.name in worse],
+        other_domains=[
+            change for change in changes if change.name not in worse and any(cell.trend for cell in change.cells)
+        ],
         settings=_changed_settings(old.settings, new.settings),
     )
 
@@ -78,10 +98,22 @@ def _totals(report: Report) -> dict[str, int]:
     }
 
 
-def _changed_domains(old: Report, new: Report) -> list[DomainChange]:
-    in_both = [DomainChange(name, old.domains[name], new.domains[name]) for name in new.domains if name in old.domains]
-    changed = [change for change in in_both if change.verdict_gain or change.size >= MIN_CHANGE]
-    return sorted(changed, key=lambda change: (change.verdict_gain == 0, change.verdict_gain, -change.size))
+def _domain_change(name: str, old: DomainReport, new: DomainReport, losses: Mapping[str, Loss]) -> DomainChange:
+    def cell(figure: str, before: str, after: str, gained: bool) -> Cell:
+        if loss := losses.get(figure):
+            return Cell(before, after, "lost" if loss.clear else "dipped")
+        return Cell(before, after, "gained" if gained else "")
+
+    is_promoted = VERDICT_ORDER[new.verdict] > VERDICT_ORDER[old.verdict] > VERDICT_ORDER["target"]
+    cells = [cell("verdict", old.verdict, new.verdict, is_promoted)]
+    for figure in FIGURES:
+        before, after = getattr(old.after, figure), getattr(new.after, figure)
+        rise = 0 if None in (before, after) else after - before
+        gained = (-rise if figure in HIGHER_IS_WORSE else rise) >= MIN_CHANGE
+        cells.append(cell(figure, two_decimals(before), two_decimals(after), gained))
+    cells.append(cell("rows", f"{old.rows:,}", f"{new.rows:,}", new.rows >= (1 + MIN_CHANGE) * old.rows))
+    others = [loss for figure, loss in losses.items() if loss.clear and figure not in {"verdict", "rows", *FIGURES}]
+    return DomainChange(name, cells, [describe_losses([loss]) for loss in others])
 
 
 def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

@@ -6,10 +6,11 @@ from typing import Any
 
 from ucan_dist.errors import UcanError
 from ucan_dist.index.shard import Shard
-from ucan_dist.records import Report
+from ucan_dist.records import Comparison, Report
 from ucan_dist.release.manifest import CURVES, PLOT_DATA
 from ucan_dist.release.output import Output
 from ucan_dist.report.curves import DomainCurves, page_curves
+from ucan_dist.report.losses import compare_reports
 from ucan_dist.report.plot_data import DomainPlot, PlotData
 
 
@@ -28,6 +29,13 @@ class Facts:
     """The release to compare this one with, if there is one."""
     curves: Mapping[str, DomainCurves] = field(default_factory=dict)
     """The training curves of each domain that has any."""
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """What got worse since the last release. Version 0.1 did not store that, so it is then worked out."""
+        if self.report.comparison or not self.earlier:
+            return self.report.comparison
+        return compare_reports(self.earlier.report, self.report)
 
     @property
     def domain_plots(self) -> list[DomainPlot]:
@@ -54,6 +62,8 @@ def stored_facts(output: Output, name: str) -> Facts:
     previous = next((pointer.release for pointer in output.pointers() if pointer.release < name), None)
     curves = page_curves(manifest.read(folder, CURVES) if CURVES in manifest.files else None)
     facts = _facts_without_plots(output, name)
+    if facts.report.comparison:
+        previous = facts.report.comparison.since
     return replace(facts, plot_data=plot_data, earlier=earlier_facts(output, previous), curves=curves)
 
 

@@ -3,13 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from ucan_dist.errors import listing
 from ucan_dist.records import DomainSearch, Gain, Outcome
-from ucan_dist.report.summary import Tested, without_target
-
-MAX_NAMES = 5
-"""A sentence names this many domains or searches, so that it stays a sentence with hundreds of them."""
+from ucan_dist.report.summary import Tested, few_names, without_target
 
 _MEASURES = {
     "precision": "The share of a row's 10 nearest hits that have its label",
@@ -36,10 +33,19 @@ class SearchTest:
     gain: Gain
     answer: str
     """One sentence that says whether search is better."""
-    details: str
-    """Sentences on by how much, and where not."""
+    amount: str
+    """A sentence on by how much."""
+    exceptions: str
+    """Sentences on where it is not better. This is empty if the test has only one search."""
+    remarks: str
+    """Sentences on what to compare the figures with, and on what was left out."""
     searches: dict[str, Gain]
     """The gain of each search by its name, from the worst to the best."""
+
+    @property
+    def details(self) -> str:
+        """All the sentences that follow the answer."""
+        return " ".join(filter(None, [self.amount, self.exceptions, self.remarks]))
 
     @property
     def outcome(self) -> Outcome | None:
@@ -63,22 +69,20 @@ def search_tests(report: Tested) -> list[SearchTest]:
     if queries := report.queries:
         gain, searches = queries.gain, _by_name(queries.searches)
         subject = "On your own " + ("query" if gain.queries == 1 else f"{gain.queries:,} queries") + ", search"
-        details = [_change(gain), _yardsticks(gain), _exceptions(searches, "search"), *queries.notes]
-        tests.append(_test("Your own queries", "search", subject, gain, details, searches))
+        remarks = " ".join([_yardsticks(gain), *queries.notes])
+        tests.append(_test("Your own queries", "search", subject, gain, searches, remarks))
     if mean := report.gain:
         sources = without_target(report.domains)
         gains = {name: source.gain for name, source in sources.items()}
         failed = {name for name, source in sources.items() if source.verdict == "failed"}
-        details = [_change(mean), _yardsticks(mean), _exceptions(gains, "source domain", failed)]
         title, subject = "From each source into the target", "Search into the target"
-        tests.append(_test(title, "domain", subject, mean, details, gains))
+        tests.append(_test(title, "domain", subject, mean, gains, _yardsticks(mean), failed))
     if between := report.between_sources:
         gain, searches = between.gain, _by_name(between.searches)
-        details = [_change(gain), _exceptions(searches, "search")]
-        if len(searches) < between.possible:
-            details.append(f"These are {len(searches):,} of the {between.possible:,} possible searches.")
+        is_sample = len(searches) < between.possible
+        remarks = f"These are {len(searches):,} of the {between.possible:,} possible searches." if is_sample else ""
         title, subject = "From one source into another", "Search between source domains"
-        tests.append(_test(title, "search", subject, gain, details, searches))
+        tests.append(_test(title, "search", subject, gain, searches, remarks))
     return tests
 
 
@@ -87,6 +91,16 @@ def untested_note(report: Tested) -> str:
     sources = without_target(report.domains).values()
     has_figures = any(source.gain or source.after.precision is not None for source in sources)
     return UNTESTED if sources and not (has_figures or report.queries) else ""
+
+
+def precision_note(report: Tested) -> str:
+    """Return what can be said of search in a report that has no gain, as one of version 0.1 or one without sources."""
+    figures = [(source.before.precision, source.after.precision) for source in without_target(report.domains).values()]
+    measured = [pair for pair in figures if None not in pair]
+    if not measured:
+        return "There is no search from another domain to compare."
+    raw, aligned = map(fmean, zip(*measured, strict=True))
+    return f"{_MEASURES['precision']} goes from {raw:.2f} to {aligned:.2f}. This release has no interval for that."
 
 
 def three_decimals(figure: float | None) -> str:
@@ -100,14 +114,21 @@ def gain_with_interval(gain: Gain) -> str:
 
 
 def _test(
-    title: str, heading: str, subject: str, gain: Gain, details: list[str], gains: Mapping[str, Gain | None]
+    title: str,
+    heading: str,
+    subject: str,
+    gain: Gain,
+    gains: Mapping[str, Gain | None],
+    remarks: str,
+    failed: Collection[str] = (),
 ) -> SearchTest:
     answer = f"{subject} has no raw figure to compare with, since the raw vectors differ in width."
     if gain.outcome:
         answer = f"{subject} is {_OUTCOMES[gain.outcome]} with the raw vectors."
     known = [(name, search) for name, search in gains.items() if search]
     known.sort(key=lambda item: (_WORST_FIRST[item[1].outcome], item[1].difference or item[1].aligned))
-    return SearchTest(title, heading, gain, answer, " ".join(filter(None, details)), dict(known))
+    exceptions = _exceptions(gains, "source domain" if heading == "domain" else heading, failed)
+    return SearchTest(title, heading, gain, answer, _change(gain), exceptions, remarks, dict(known))
 
 
 def _by_name(searches: Sequence[DomainSearch]) -> dict[str, Gain]:
@@ -128,7 +149,7 @@ def _yardsticks(gain: Gain) -> str:
     return f"Chance gives {gain.chance:.3f}{within}."
 
 
-def _exceptions(gains: Mapping[str, Gain | None], noun: str, failed: Collection[str] = ()) -> str:
+def _exceptions(gains: Mapping[str, Gain | None], noun: str, failed: Collection[str]) -> str:
     """Say in how many of the searches the aligned vectors are better, and name the others."""
     by_reason = defaultdict[str, list[str]](list)
     for name, gain in sorted(gains.items(), key=lambda item: (item[1] and item[1].difference) or 0):
@@ -140,6 +161,7 @@ def _exceptions(gains: Mapping[str, Gain | None], noun: str, failed: Collection[
     better = len(by_reason.pop("better", []))
     if not by_reason:
         return f"It is better in {'both' if better == 2 else f'all {better:,}'} {plural}."
-    others = [f"{why}: {listing(by_reason[key], MAX_NAMES)}." for key, why in _EXCEPTIONS.items() if key in by_reason]
-    lead = f"It is better in {better:,} of {len(gains):,} {plural if len(gains) > 1 else noun}."
+    others = [f"{why}: {few_names(by_reason[key])}." for key, why in _EXCEPTIONS.items() if key in by_reason]
+    count = f"{better:,}" if better else "none"
+    lead = f"It is better in {count} of {len(gains):,} {plural if len(gains) > 1 else noun}."
     return " ".join([lead, *others])

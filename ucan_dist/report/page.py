@@ -17,10 +17,11 @@ from ucan_dist.records import PAGE
 from ucan_dist.release.output import Output
 from ucan_dist.report import back_test
 from ucan_dist.report.bound import describe_bound
-from ucan_dist.report.change import compare_releases
+from ucan_dist.report.change import FIGURES, compare_releases
 from ucan_dist.report.facts import Facts, stored_facts
-from ucan_dist.report.gain import gain_with_interval, search_tests, three_decimals, untested_note
+from ucan_dist.report.gain import gain_with_interval, precision_note, search_tests, three_decimals, untested_note
 from ucan_dist.report.index_recall import recall_by_index_type
+from ucan_dist.report.loss_sentences import summarise_losses
 from ucan_dist.report.script_data import script_data
 from ucan_dist.report.space import describe_space, movements
 from ucan_dist.report.summary import reuse_note, two_decimals
@@ -28,9 +29,9 @@ from ucan_dist.report.verdict import summarise_verdicts
 from ucan_dist.terminal import printable, size_in_words
 
 MAX_TABLE_ROWS = 12
-"""How many rejection reasons or changed domains the page lists, so that each table can be read at a glance."""
+"""How many rejection reasons or searches the page lists, so that each table can be read at a glance."""
 
-_SCRIPTS = ("elements.js", "scatter.js", "heatmap.js", "alphas.js", "curves.js", "tables.js", "page.js")
+_SCRIPTS = ("elements.js", "tiles.js", "scatter.js", "heatmap.js", "alphas.js", "curves.js", "tables.js", "page.js")
 """These are joined into one module, in this order. The first defines what the others use, and the last runs them."""
 
 
@@ -45,6 +46,7 @@ def draw_page(facts: Facts) -> bytes:
         has_curves=not facts.curves.keys().isdisjoint(facts.report.domains),
         verdicts=summarise_verdicts(facts.report),
         search_tests=search_tests(facts.report),
+        losses=summarise_losses(facts.comparison),
         index_types=recall_by_index_type(facts.shards),
         change=compare_releases(facts.earlier, facts) if facts.earlier else None,
         script_data=script_data(facts),
@@ -82,7 +84,7 @@ def templates() -> jinja2.Environment:
     )
     # Jinja's default would sort the keys, and the scripts list the baselines in the order of theirs.
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    environment.globals["MAX_TABLE_ROWS"] = MAX_TABLE_ROWS
+    environment.globals.update(MAX_TABLE_ROWS=MAX_TABLE_ROWS, COMPARED_FIGURES=FIGURES)
     environment.filters.update(
         counted=counted,
         csp_hash=_csp_hash,
@@ -94,6 +96,7 @@ def templates() -> jinja2.Environment:
         listing=listing,
         movements=movements,
         number=_number,
+        precision_note=precision_note,
         reuse_note=reuse_note,
         size_in_words=size_in_words,
         three_decimals=three_decimals,

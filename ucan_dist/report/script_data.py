@@ -5,20 +5,22 @@ from typing import Any
 from ucan_dist.records import SNAPSHOTS, DomainReport, Figures, Gain
 from ucan_dist.report.facts import Facts
 from ucan_dist.report.gain import gain_with_interval
+from ucan_dist.report.short_names import short_names
 from ucan_dist.report.summary import worst_first
 
-FIGURES = ("linear_auc", "nonlinear_auc", "transfer", "precision", "neighbours", "kept_auc", "ratio")
+FIGURES = ("linear_auc", "nonlinear_auc", "transfer", "precision", "neighbours", "kept_auc", "ratio", "chance")
 """The fields of `Figures` that the scripts show. They are sent as lists in this order, to keep the page small."""
 
 
 def script_data(facts: Facts) -> dict[str, Any]:
     """Return the object that the scripts know as `data`. Its domains are the target, then the worst sources first."""
     plot_data = facts.plot_data
-    domains = []
+    domains, short = [], short_names(facts.report.domains)
     for name, domain in worst_first(facts.report).items():
         plot = plot_data.domains.get(name) if plot_data else None
         curves = facts.curves.get(name)
-        domains.append({"name": name, **_scores(domain), **(vars(plot) if plot else {}), "curves": curves})
+        names = {"name": name, "short": short.get(name)}
+        domains.append({**names, **_scores(domain), **(vars(plot) if plot else {}), "curves": curves})
     data: dict[str, Any] = {"domains": domains, "figures": FIGURES, "snapshots": SNAPSHOTS, "columns": []}
     if plot_data:
         data |= plot_data.model_dump(include={"columns", "dimensions", "mixed"})

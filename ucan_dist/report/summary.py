@@ -1,13 +1,17 @@
 """The ordering and the wording that the terminal report and the page share."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Protocol
 
+from ucan_dist.errors import listing
 from ucan_dist.records import BetweenSources, DomainReport, Gain, QueryTest, Report
 
 VERDICT_ORDER = {"target": 0, "failed": 1, "unverified": 2, "verified": 3}
 """Where each verdict comes in a list of domains: the target first, then the sources from worst to best."""
+NAME_CHARACTERS = 60
+"""The room that one sentence has for names, so that a phone's first screen holds all of the sentences."""
 
 
 class Tested(Protocol):
@@ -24,8 +28,16 @@ class Tested(Protocol):
 
 
 def worst_first(report: Tested) -> dict[str, DomainReport]:
-    """Return the report's domains in `VERDICT_ORDER`, and the largest first within each verdict."""
-    return dict(sorted(report.domains.items(), key=lambda item: (VERDICT_ORDER[item[1].verdict], -item[1].rows)))
+    """Return the report's domains in `VERDICT_ORDER`, and within each verdict from the worst search to the best."""
+    return dict(sorted(report.domains.items(), key=lambda item: _standing(item[1])))
+
+
+def _standing(domain: DomainReport) -> tuple[float, ...]:
+    """Return a key that is lower for a worse domain. Without a test of search, the one that shows most is the worst."""
+    gain, after = domain.gain or domain.query_gain, domain.after
+    above_chance = gain.aligned - gain.chance if gain else (after.precision or 0) - (after.chance or 0)
+    is_worse_than_raw = bool(gain and gain.outcome == "worse")
+    return VERDICT_ORDER[domain.verdict], not is_worse_than_raw, above_chance, -(after.linear_auc or 1), -domain.rows
 
 
 def without_target(domains: Mapping[str, DomainReport]) -> dict[str, DomainReport]:
@@ -56,3 +68,10 @@ def reuse_note(report: Report, origin: str | None = None) -> str:
     if any(domain.baselines for domain in report.domains.values()):
         note += " The baselines' figures are from when it was fitted."
     return note
+
+
+def few_names(names: Iterable[object]) -> str:
+    """List the first names for a sentence on the first screen: up to five, fewer if they are long, and at least one."""
+    all_names = list(names)
+    lengths = accumulate(len(str(name)) + len(", ") for name in all_names[:5])
+    return listing(all_names, max(1, sum(length <= NAME_CHARACTERS for length in lengths)))

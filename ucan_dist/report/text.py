@@ -8,6 +8,7 @@ from ucan_dist.records import BackTest, DomainReport, Report
 from ucan_dist.report.back_test import findings, hit_rates
 from ucan_dist.report.bound import describe_bound
 from ucan_dist.report.gain import SearchTest, gain_with_interval, search_tests, three_decimals, untested_note
+from ucan_dist.report.loss_sentences import summarise_losses
 from ucan_dist.report.space import describe_space
 from ucan_dist.report.summary import (
     VERDICT_ORDER,
@@ -57,6 +58,7 @@ def render(report: Report, full: bool = False) -> str:
         _headline(report),
         *(f"Held back when it was built. {printable(reason)}" for reason in report.held_back),
         *(f"Warning: {printable(warning)}" for warning in report.warnings),
+        _losses(report),
         *(_search_test(test, full) for test in search_tests(report)),
         _filled(untested_note(report)),
         _domain_table(shown, omitted=len(report.domains) - len(shown)),
@@ -83,6 +85,13 @@ def _headline(report: Report) -> str:
 
 def _filled(sentences: str) -> str:
     return textwrap.fill(printable(sentences), LINE_WIDTH)
+
+
+def _losses(report: Report) -> str:
+    if report.comparison is None:
+        return ""
+    losses = summarise_losses(report.comparison)
+    return _filled(" ".join([losses.answer, *losses.details]))
 
 
 def _search_test(test: SearchTest, full: bool) -> str:

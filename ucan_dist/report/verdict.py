@@ -1,8 +1,7 @@
-"""Works out the top of the page: the overall verdict, what to do about the worst domains, and the mean figures."""
+"""Works out the top of the page: the overall verdict, and what to do about the worst domains."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from statistics import fmean
 
 from ucan_dist.records import DomainReport, Report
 from ucan_dist.report.summary import without_target, worst_first
@@ -32,17 +31,6 @@ class AdviceCard:
 
 
 @dataclass(frozen=True)
-class MeanFigure:
-    """One figure, averaged over the sources for which it was measured both before and after alignment."""
-
-    before: float
-    after: float
-    chance: float
-    """The mean chance level of precision, over the same sources."""
-    sources: int
-
-
-@dataclass(frozen=True)
 class VerdictSummary:
     """The values that the template `verdict.html` shows."""
 
@@ -50,26 +38,17 @@ class VerdictSummary:
     """How many sources have each verdict, from the worst verdict to the best."""
     cards: list[AdviceCard]
     weakest: str | None
-    """The source whose precision is least above chance, or None if there is no source."""
-    means: dict[str, MeanFigure]
-    """The means by the name of their field in `Figures`. A figure that no source has is left out."""
+    """The source whose search is the worst, or None if there is no source."""
 
 
 def summarise_verdicts(report: Report) -> VerdictSummary:
-    """Summarise the verdicts and the figures of a release's source domains."""
+    """Summarise the verdicts of a release's source domains."""
     sources = without_target(worst_first(report))
     return VerdictSummary(
         counts=Counter(source.verdict for source in sources.values()),
         cards=_advice_cards(sources),
-        weakest=min(sources, key=lambda name: _precision_above_chance(sources[name]), default=None),
-        means=_mean_figures(report),
+        weakest=next(iter(sources), None),
     )
-
-
-def _precision_above_chance(source: DomainReport) -> float:
-    if gain := source.gain or source.query_gain:
-        return gain.aligned - gain.chance
-    return (source.after.precision or 0) - (source.after.chance or 0)
 
 
 def _advice_cards(sources: dict[str, DomainReport]) -> list[AdviceCard]:
@@ -85,21 +64,3 @@ def _advice_cards(sources: dict[str, DomainReport]) -> list[AdviceCard]:
         causes = {cause: names[:MAX_NAMES_PER_CAUSE] for cause, names in list(names_by_cause.items())[:MAX_CAUSES]}
         cards.append(AdviceCard(verdict, advice, causes, domains=len(rows), rows=sum(rows)))
     return cards
-
-
-def _mean_figures(report: Report) -> dict[str, MeanFigure]:
-    means = {}
-    for field in ("precision", "transfer", "linear_auc", "nonlinear_auc"):
-        measured = [
-            domain
-            for domain in report.domains.values()
-            if getattr(domain.before, field) is not None and getattr(domain.after, field) is not None
-        ]
-        if measured:
-            means[field] = MeanFigure(
-                before=fmean(getattr(domain.before, field) for domain in measured),
-                after=fmean(getattr(domain.after, field) for domain in measured),
-                chance=fmean(domain.after.chance or 0 for domain in measured),
-                sources=len(measured),
-            )
-    return means

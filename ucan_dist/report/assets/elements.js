@@ -18,6 +18,13 @@ const fixed = (value) => (value == null ? "–" : value.toFixed(2));
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const integer = (value) => value.toLocaleString("en");
 const counted = (count, noun) => `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
+/** Returns one figure, by its name, from the list in which a domain's figures are sent. */
+const figureOf = (figures, name) => figures[data.figures.indexOf(name)];
+/** Returns the mean, or null if there are no values or one of them is missing. */
+const meanOf = (values) =>
+  !values.length || values.includes(null) ? null : values.reduce((sum, value) => sum + value) / values.length;
+/** Returns the name for a place that has room for one short line. */
+const shortName = (domain) => domain.short ?? domain.name;
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 /**
@@ -62,13 +69,33 @@ function table(header, rows, right = 1) {
 }
 
 /**
+ * Calls `redraw`, which replaces what is inside `container`, and then gives the keyboard's focus back to the control
+ * that had it. If that control is gone, the container takes the focus, so that the reader keeps their place.
+ */
+function keepingFocus(container, redraw) {
+  const focused = document.activeElement;
+  const identity = (node) => `${node.parentNode?.localName} ${node.getAttribute("aria-label") ?? node.textContent}`;
+  const alike = () =>
+    [...container.querySelectorAll(focused.localName)].filter((node) => identity(node) === identity(focused));
+  const hadFocus = container.contains(focused);
+  const place = hadFocus ? alike().indexOf(focused) : -1;
+  redraw();
+  if (hadFocus) focusOn(alike()[place] ?? alike()[0] ?? container);
+}
+
+function focusOn(node) {
+  if (node.tabIndex < 0) node.tabIndex = -1;
+  node.focus({ preventScroll: true });
+}
+
+/**
  * Returns the chosen domain, or else up to `limit` sources: the worst for half of them, and the largest for the rest.
  * Only domains that pass `hasData` are returned.
  */
 function featured(limit, hasData) {
   if (state.domain) return [state.domain].filter(hasData);
   const candidates = sources.filter(hasData);
-  const worst = candidates.filter((domain) => domain.verdict !== "verified").slice(0, limit / 2);
+  const worst = candidates.slice(0, limit / 2);
   return [...new Set([...worst, ...candidates.toSorted((a, b) => b.rows - a.rows)])].slice(0, limit);
 }
 

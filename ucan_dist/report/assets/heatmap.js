@@ -6,8 +6,9 @@ function drawMeans() {
   // The colour scale ends at the 99th percentile, so that a few extreme cells do not wash out the rest.
   const scaleEnd = Math.max(1, sizes[Math.floor(0.99 * sizes.length)]);
   const names = rows.map((domain) => {
-    const attributes = { class: domain === state.domain && "chosen", title: domain.name, click: () => choose(domain) };
-    return element("button", attributes, domain.name);
+    const label = { title: domain.name, "aria-label": domain.name };
+    const attributes = { class: domain === state.domain && "chosen", ...label, click: () => choose(domain) };
+    return element("button", attributes, shortName(domain));
   });
   const maps = ["Raw", "Aligned"].map((name, side) => heatmap(rows, name, side, scaleEnd));
   const body = element("div", { class: "heat rows" }, element("div", {}, names), maps);

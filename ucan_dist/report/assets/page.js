@@ -1,6 +1,7 @@
 // Draws each section, and draws it again when the reader chooses something.
 
 const DRAWERS = {
+  tiles: drawTiles,
   pictures: drawPictures,
   training: drawTraining,
   curves: drawCurves,
@@ -19,7 +20,7 @@ function update(changes, ...names) {
   for (const mount of document.querySelectorAll("[data-draws]")) {
     if (names.length && !names.includes(mount.dataset.draws)) continue;
     try {
-      mount.replaceChildren(element("div", {}, DRAWERS[mount.dataset.draws]()));
+      keepingFocus(mount, () => mount.replaceChildren(element("div", {}, DRAWERS[mount.dataset.draws]())));
     } catch (error) {
       mount.replaceChildren(element("p", {}, badge("failed"), `This part could not be drawn: ${error}`));
       reportError(error);
@@ -27,23 +28,47 @@ function update(changes, ...names) {
   }
 }
 
-/** Narrows the page to one domain. The target is in every plot, so choosing it shows all domains, as null does. */
-function choose(domain) {
+/** Narrows the page to the source with this name. Any other name, or null, shows all domains. */
+function show(name) {
+  const domain = byName.find((source) => source.name === name) ?? null;
   chooser.selectedIndex = byName.indexOf(domain) + 1;
-  update({ domain: domain === target ? null : domain });
+  update({ domain });
+}
+
+/** Shows one domain, as a step that the browser's Back button undoes. The target, like null, stands for all domains. */
+function choose(domain) {
+  const name = domain && domain !== target ? domain.name : null;
+  if (name === (state.domain?.name ?? null)) return;
+  history.pushState({ name }, "");
+  show(name);
+}
+
+/** Shows the domain of the present step in the browser's history. A link to a section begins a step without one. */
+function followHistory() {
+  const step = history.state ?? { name: state.domain?.name ?? null };
+  history.replaceState(step, "");
+  show(step.name);
 }
 
 fill(chooser, { change: () => choose(byName[chooser.selectedIndex - 1] ?? null) }, [
   element("option", {}, "All domains"),
-  byName.map((domain) => element("option", {}, domain.name)),
+  byName.map((domain) => element("option", { value: domain.name, title: domain.name }, shortName(domain))),
 ]);
 chooser.hidden = false;
 
 for (const link of document.querySelectorAll("[data-domain]")) {
   link.addEventListener("click", () => {
     choose(domains.find((domain) => domain.name === JSON.parse(link.dataset.domain)));
-    document.getElementById("pictures").scrollIntoView();
+    const tiles = document.querySelector("[data-draws=tiles]");
+    tiles.scrollIntoView();
+    focusOn(tiles);
   });
 }
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => update({}));
-update({});
+// Paper cannot be scrolled or clicked, so it gets every domain.
+addEventListener("beforeprint", () => {
+  for (const details of document.querySelectorAll("details")) details.open = true;
+  update({ rows: domains.length });
+});
+addEventListener("popstate", followHistory);
+matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", () => update({}));
+followHistory();

@@ -25,7 +25,7 @@ function byDomain() {
   const named = drawn.length <= COLOURS ? drawn : [target, ...featured(COLOURS - 1, (domain) => domain.points)];
   const series = new Map(named.filter((domain) => domain?.points).map((domain, index) => [domain, index]));
   const entries = [...series].map(([domain, index]) =>
-    legendEntry(index, domain === target ? `${domain.name} (target)` : domain.name, domain === state.domain, () =>
+    legendEntry(index, shortName(domain) + (domain === target ? " (target)" : ""), domain === state.domain, () =>
       choose(domain === state.domain ? null : domain),
     ),
   );

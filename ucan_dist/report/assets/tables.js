@@ -12,10 +12,10 @@ const TITLES = {
 
 /** Returns a column whose cells read "raw → aligned", and which sorts by the aligned figure. */
 function changeColumn(figure) {
-  const index = data.figures.indexOf(figure);
-  const was = (domain) => element("span", { class: "was" }, `${fixed(domain.before[index])} → `);
-  const cell = (domain) => (domain.after[index] === null ? "" : [was(domain), fixed(domain.after[index])]);
-  return { title: TITLES[figure], key: (domain) => domain.after[index], cell };
+  const key = (domain) => figureOf(domain.after, figure);
+  const was = (domain) => element("span", { class: "was" }, `${fixed(figureOf(domain.before, figure))} → `);
+  const cell = (domain) => (key(domain) === null ? "" : [was(domain), fixed(key(domain))]);
+  return { title: TITLES[figure], key, cell };
 }
 
 const verdictWithReason = (domain) => fill(badge(domain.verdict), { title: domain.reason }, []);
@@ -26,11 +26,12 @@ const outcomeWithGain = ({ gain }) => gain && fill(badge(gain[0]), { title: gain
 const COLUMNS = [
   { title: "Domain", key: (domain) => domain.name, cell: domainLink },
   { title: "Verdict", key: (domain) => domain.verdict, cell: verdictWithReason },
+  changeColumn("precision"),
   { title: "Against raw", key: (domain) => domain.gain?.[1] ?? null, cell: outcomeWithGain },
+  ...["transfer", "linear_auc", "nonlinear_auc"].map(changeColumn),
+  { title: "Rows", key: (domain) => domain.rows, cell: (domain) => integer(domain.rows) },
   { title: "Start", key: (domain) => domain.start, cell: (domain) => domain.start },
   { title: "Alpha", key: (domain) => domain.alpha, cell: (domain) => domain.alpha },
-  { title: "Rows", key: (domain) => domain.rows, cell: (domain) => integer(domain.rows) },
-  ...["linear_auc", "nonlinear_auc", "transfer", "precision"].map(changeColumn),
   { title: "Recall", key: (domain) => domain.recall, cell: (domain) => domain.recall?.toFixed(3) },
 ];
 
@@ -38,7 +39,7 @@ function drawDomains() {
   const holder = element("div");
   const refresh = (changes) => {
     Object.assign(state, changes);
-    holder.replaceChildren(domainTable(refresh));
+    keepingFocus(holder, () => holder.replaceChildren(domainTable(refresh)));
   };
   refresh({});
   const search = element("input", {
@@ -76,7 +77,7 @@ function domainTable(refresh) {
     chosen: domain === state.domain,
     cells: COLUMNS.map(({ cell }) => cell(domain)),
   }));
-  const drawn = table(header, rows, 4);
+  const drawn = table(header, rows, 2);
   header[COLUMNS.indexOf(sorted)]?.parentNode.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   const more = element("button", { class: "more", click: () => refresh({ rows: 5 * state.rows }) }, "Show more");
   const count = `${integer(rows.length)} of ${integer(matches.length)}`;
@@ -93,18 +94,16 @@ function drawBaselines() {
     ...methods.map((method) => [method, (domain) => domain.baselines[method]]),
   ];
   const rows = maps.map(([name, figuresOf]) => {
-    const means = data.figures.map((_, index) => {
+    const means = Object.keys(TITLES).map((figure) => {
       // Every map is averaged over the same domains, so one that lacks a figure in any of them has no mean.
-      const measured = compared.filter((domain) => domain.before[index] !== null);
-      const values = measured.map((domain) => figuresOf(domain)[index]);
-      if (!values.length || values.includes(null)) return null;
-      return values.reduce((sum, value) => sum + value) / values.length;
+      const measured = compared.filter((domain) => figureOf(domain.before, figure) !== null);
+      return meanOf(measured.map((domain) => figureOf(figuresOf(domain), figure)));
     });
     return { chosen: name === "chosen", cells: [name, ...means.map(fixed)] };
   });
   return [
     element("h3", {}, compared.length === 1 ? compared[0].name : `Mean of ${integer(compared.length)} source domains`),
-    table(["Map", ...data.figures.map((figure) => TITLES[figure])], rows),
+    table(["Map", ...Object.values(TITLES)], rows),
     note(
       "Neighbours kept are a row's 10 nearest in its own domain. The ratio is kept AUC over linear AUC, ",
       "and there is none where a map cost more than 10% of the kept AUC.",
