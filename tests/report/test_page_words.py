@@ -288,3 +288,11 @@ def test_the_policy_has_the_hashes_of_the_pages_own_script_and_style():
         content = re.search(rf'<{element}(?: type="module")?>(.*?)</{element}>', page, re.DOTALL)[1]
         digest = base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()
         assert f"{element}-src 'sha256-{digest}'" in page
+
+
+def test_a_release_whose_rows_were_all_forgotten_is_still_reported():
+    release = facts({"a": source()})
+    rows = RowCounts(read=1_000, indexed=0, rejected=0, forgotten=1_000)
+    report = release.report.model_copy(update={"domains": {}, "rows": rows})
+    assert "Left out 1,000 rows" in render(report)
+    assert "leaves out 1,000 rows" in Read(replace(release, report=report, shards={})).text["rejected"]

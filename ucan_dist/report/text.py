@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from itertools import islice
 
+from ucan_dist.errors import counted
 from ucan_dist.records import BackTest, DomainReport, Report
 from ucan_dist.report.back_test import findings, hit_rates
 from ucan_dist.report.bound import describe_bound
@@ -184,7 +185,7 @@ def _back_test(test: BackTest) -> str:
 
 def _footer(report: Report) -> str:
     ranking = "CSLS" if report.ranking == "csls" else "cosine"
-    lowest_recall = min(domain.recall or 0 for domain in report.domains.values())
+    lowest_recall = min((domain.recall or 0 for domain in report.domains.values()), default=1)
     lines = [f"Search ranks by {ranking}, with recall@10 of at least {lowest_recall:.3f}."]
     lines += textwrap.wrap(" ".join(describe_space(report)), LINE_WIDTH)
     if report.reused:
@@ -195,6 +196,8 @@ def _footer(report: Report) -> str:
             f"Rejected {report.rows.rejected:,} of {report.rows.read:,} rows ({reasons}). "
             "They are listed in rejects/, beside aligned/."
         )
+    if report.rows.forgotten:
+        lines.append(f"Left out {counted(report.rows.forgotten, 'row')} that `ucan forget` has named.")
     lines.append(f"Aligned vectors: {report.aligned}")
     lines.append(f"Report page: {report.page or 'none was stored'}")
     if not report.page or "://" in report.page:
