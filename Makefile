@@ -4,6 +4,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/pip --quiet --disable-pip-version-check
 
+# pip would compile every module on one core, the libraries' own tests too, which is most of an install's time. A few
+# libraries ship files for other versions of Python, so a failure to compile is not an error.
+INSTALL = $(PIP) install --no-compile --constraint constraints.txt --editable
+COMPILE = $(BIN)/python -m compileall -qq -j 0 -x '/(tests|examples)/' $(VENV)/lib ucan_dist 2>/dev/null || true
+
 # One test process for each of two cores. Each starts Ray clusters of its own, so more need much more memory.
 PYTEST = $(BIN)/pytest --numprocesses=2
 
@@ -59,9 +64,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) install --constraint constraints.txt --editable .
+	$(INSTALL) .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) install --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
+	$(COMPILE)
 	touch $@ $(VENV)/.installed
