@@ -154,12 +154,12 @@ def test_a_signal_that_lands_in_a_finaliser_still_ends_the_command(ucan, monkeyp
         def __del__(self):
             signal.raise_signal(number)
 
-    monkeypatch.setattr("ucan_dist.api.load", lambda *_: (bool(Unlucky()), time.sleep(30)))
+    monkeypatch.setattr("ucan_dist.api.load", lambda *_, **__: (bool(Unlucky()), time.sleep(30)))
     assert ucan("search", "out", "id", "--within", "north").code == 128 + number
 
 
 def test_sigterm_works_where_ctrl_c_is_ignored_and_a_second_one_does_not_cut_the_ending_short(ucan, monkeypatch):
-    def load(*_):
+    def load(*_, **__):
         try:
             signal.raise_signal(signal.SIGTERM)
         finally:

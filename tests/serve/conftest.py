@@ -10,11 +10,18 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+from local_front import stored_output
 from loopback_s3 import Store
 from paths import SUPPORT
 from served import ROOM, TOKEN, Service
 
 from ucan_dist.release.output import Output
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.delenv("UCAN_TOKEN", raising=False)
+    return stored_output(tmp_path / "out")
 
 
 @pytest.fixture(scope="package")
@@ -49,7 +56,7 @@ def laptop(nodes, tmp_path_factory):
 def spread(nodes):
     """From S3, with a token, behind Serve's proxies, and with two holders that do not fit on one node."""
     s3 = fsspec.get_filesystem_class("s3")
-    options = ("--address", nodes.address, "--holders=2", "--holder-gb=1", f"--max-waiting={ROOM}")
+    options = ("--address", nodes.address, "--holders=2", "--holder-gb=1", f"--max-waiting={ROOM}", "--pin-seconds=0.2")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", nodes.store.url)
         s3.clear_instance_cache()  # a client keeps the endpoint that it began with

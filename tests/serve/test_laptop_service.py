@@ -123,7 +123,8 @@ def test_metrics_count_requests_under_a_few_labels(laptop):
     for path in ("/search", "/made-up-1", "/made-up-2"):
         laptop.send(path, GOOD)
     assert [laptop.metric("ucan_requests_total", **series) for series in labels] == [before[0] + 1, before[1] + 2]
-    assert "made-up" not in laptop.send("/metrics").text
+    wait_until(lambda: "an unknown path from 127.0.0.1: status 404" in laptop.log.read_text())
+    assert "made-up" not in laptop.send("/metrics").text + laptop.log.read_text()
 
 
 def test_a_switch_and_a_rollback_fail_no_request_and_the_old_release_is_dropped(laptop, nodes):
@@ -187,4 +188,5 @@ def test_sigterm_lets_a_request_finish_and_leaves_no_process(laptop):
         assert client.recv(12) == b"HTTP/1.1 200"
     assert laptop.process.wait(120) == 0
     wait_until(lambda: not any(map(is_alive, family)))
-    assert all(line.startswith(("Serving release", "Release ")) for line in laptop.log.read_text().splitlines())
+    lines = laptop.log.read_text().splitlines()
+    assert all(line.startswith(("Serving release", "Release ", "Refused ")) for line in lines)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from ucan_dist.serve import connection, guard, uploads
 from ucan_dist.serve.metrics import Metrics
+from ucan_dist.serve.refusal_log import RefusalLog
 
 ROOM = 4
 LARGE_ANSWER_BYTES = 16 * 2**20
@@ -25,7 +26,7 @@ async def echo(scope, receive, send):
 
 class Server:
     def __init__(self):
-        self.uvicorn, self._writers = connection.http_server(guard.Guard(echo, ROOM, Metrics())), []
+        self.uvicorn, self._writers = connection.http_server(guard.Guard(echo, (), ROOM, Metrics(), RefusalLog())), []
         self.listener = socket.create_server(("127.0.0.1", 0))
 
     async def send(self, data):

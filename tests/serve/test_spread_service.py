@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from asked import assert_answers_as_python
-from served import ROOM, TOKEN, assert_on_loopback, is_alive, mapped, shard_files, titled
+from served import ROOM, TOKEN, assert_on_loopback, assert_same, is_alive, mapped, shard_files, titled
 from waiting import wait_until
 
 import ucan_dist
@@ -68,11 +68,14 @@ def test_only_the_probes_and_the_openapi_page_go_without_the_token(spread, given
         assert not any(word in response.text for word in ("tiny", "served/out"))
 
 
-def test_a_switch_is_whole_on_all_holders_and_they_drop_the_old_release(spread, nodes):
+def test_a_switch_is_whole_on_all_holders_and_they_keep_the_old_release_only_while_it_is_pinned(spread, nodes):
     holders, dropped = titled(nodes.process, "ucan:Holder"), shard_files(local(nodes, nodes.new))
     with spread.under_load(nodes.folder / "out") as seen:
         spread.switch(nodes.old)
     assert seen == {nodes.old, nodes.new}
+    answer = spread.json("/search", GOOD | {"release": nodes.new})
+    assert answer["release"] == nodes.new
+    assert_same(answer["hits"], local(nodes, nodes.new).search(**GOOD))
     wait_until(lambda: not any(mapped(holder) & dropped for holder in holders))
 
 

@@ -22,6 +22,16 @@ _TIME = "%Y%m%dT%H%M%S%f"
 _POINTER = "release.json"
 
 
+def is_release_name(name: str) -> bool:
+    """Return whether `name` has the form of a release's name. Such a name cannot lead out of the output."""
+    return bool(_NAME.fullmatch(name))
+
+
+def start_time(name: str) -> float:
+    """Return when the run that built a release began, in seconds since 1970. The release's name says so."""
+    return datetime.strptime(name.partition("Z")[0], _TIME).replace(tzinfo=UTC).timestamp()
+
+
 @dataclass(frozen=True)
 class Pointer:
     """One switch of the current release."""
@@ -73,8 +83,7 @@ class Output:
     def is_being_built(self, name: str) -> bool:
         """Return whether a release's run is alive. A run goes on after writing the manifest, until it has published."""
         folder = self.release(name)
-        began = datetime.strptime(name.partition("Z")[0], _TIME).replace(tzinfo=UTC)
-        return (folder.has(HEARTBEAT) or not self.is_finished(name)) and is_alive(folder, began.timestamp())
+        return (folder.has(HEARTBEAT) or not self.is_finished(name)) and is_alive(folder, start_time(name))
 
     def open(self, name: str | None = None) -> tuple[Folder, Manifest]:
         """Return the folder and manifest of the finished release `name`, or by default of the current one."""

@@ -52,7 +52,7 @@ def build(args: Settings | Mapping[str, Any]) -> serve.Application:
         **_COMMON_OPTIONS,
     )
     holders = [
-        holder.options(name=f"Holder{part}").bind(settings.output, part, settings.holders)
+        holder.options(name=f"Holder{part}").bind(settings.output, part, settings.holders, settings.release)
         for part in range(settings.holders)
     ]
     return front.bind(settings, holders, token_required=bool(access.token()))

@@ -1,6 +1,7 @@
 """The HTTP server of a front that listens without Serve's proxy: uvicorn, plus the timeouts that it lacks."""
 
 import asyncio
+import logging
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,6 +17,7 @@ UNREAD_SECONDS = 30
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
     """Return a server for `app`, which the caller starts on a socket of its own with `await server.serve([socket])`."""
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # It would warn of each request that is not HTTP.
     config = uvicorn.Config(
         app,
         http=TimedConnection,

@@ -49,10 +49,10 @@ class Holder:
     """Holds part number `part` out of `num_parts`, of every release that some front still uses.
 
     Every call names its release, which is opened on demand, so a replica that Serve has restarted needs no setup.
-    Results and errors go back as an `Outcome`.
+    Results and errors go back as an `Outcome`. `only` names the release that the service stays on, if it has one.
     """
 
-    async def __init__(self, output: str, part: int, num_parts: int) -> None:  # type: ignore[misc]
+    async def __init__(self, output: str, part: int, num_parts: int, only: str | None = None) -> None:  # type: ignore[misc]
         keep_replica_on_node_address()
         self._output = Output(output)
         self._part, self._num_parts = part, num_parts
@@ -60,7 +60,7 @@ class Holder:
         """For each release, the opening of its shards, which may still be running or may have failed."""
         self._last_used: dict[str, float] = {}
         self._heartbeats: dict[str, _Heartbeat] = {}
-        current = await asyncio.to_thread(guarded, self._output.current)
+        current = await asyncio.to_thread(guarded, lambda: only or self._output.current())
         if current.value:
             await self._start_opening(current.value)  # so that it is open before Serve sends this replica a query
 

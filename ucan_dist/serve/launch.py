@@ -37,20 +37,21 @@ _EMBEDDED_RAY_VARIABLES = {
 def run_service(settings: Settings, host: str, port: int, address: str | None, log: Callable[[str], None]) -> None:
     """Serve until a signal arrives, passing each line of status to `log`.
 
-    On the cluster at `address`, requests come through Serve's proxies. With no cluster, the service runs on an
-    embedded Ray, and the fronts listen on the port themselves, which is much faster.
+    On the cluster at `address`, requests come through Serve's proxies unless `settings.listen` is set. With no
+    cluster, the service runs on an embedded Ray, and the fronts always listen on the port themselves.
     """
     access.check_address(host)
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+    if not all(map(find_spec, ("fastapi", "fastapi_offline", "uvicorn"))):
         raise InputError("Serving needs Ray Serve and FastAPI. Install ucan-dist with its serve extra.")
     output = Output.reached(settings.output)
-    if output.current() is None:
-        output.open()  # raises the error that explains why there is no current release
+    if settings.release is not None or output.current() is None:
+        output.open(settings.release)  # raises the error that explains why there is no such release
     is_embedded = choose_address(address) is None
     if is_embedded:  # report a busy port before Ray starts, and turn port 0 into a free port
         with access.listening_socket(host, port) as trial_socket:
             port = trial_socket.getsockname()[1]
-    settings = settings.model_copy(update={"output": output.folder.uri(), "wait": False, "listen": is_embedded})
+    listen = is_embedded or settings.listen
+    settings = settings.model_copy(update={"output": output.folder.uri(), "wait": False, "listen": listen})
 
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, _interrupt_once)
@@ -67,7 +68,7 @@ def run_service(settings: Settings, host: str, port: int, address: str | None, l
             needed, free = processes * settings.cpus, cluster.ray.available_resources().get("CPU", 0)
             if free < needed:
                 log(f"Waiting for CPUs: the service needs {needed:g}, and the cluster has {free:g} free.")
-        _deploy_and_monitor(settings, host, port, log)
+        _deploy_and_monitor(settings, host, port, is_embedded, log)
 
 
 def _interrupt_once(*_: object) -> None:
@@ -77,7 +78,9 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _deploy_and_monitor(settings: Settings, host: str, port: int, log: Callable[[str], None]) -> None:
+def _deploy_and_monitor(
+    settings: Settings, host: str, port: int, is_embedded: bool, log: Callable[[str], None]
+) -> None:
     """Deploy the application on the connected Ray, and take it down again when monitoring is interrupted."""
     from ray import serve
 
@@ -85,20 +88,21 @@ def _deploy_and_monitor(settings: Settings, host: str, port: int, log: Callable[
 
     if not debugging():  # Serve gives its logger a level and a handler of its own as it is imported.
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-    serve_was_running = bool(serve.status().proxies)
+    before = serve.status()
+    serve_was_running = bool(before.proxies or before.applications)
     serve.start("Disabled" if settings.listen else "EveryNode", {"host": host, "port": port})
     host, port = serve_http_address()  # a Serve that was already running keeps its own address
     access.check_address(host)
     if APPLICATION_NAME in serve.status().applications:
         raise InputError(f'The cluster already serves an application "{APPLICATION_NAME}". Stop that one first.')
     with contextlib.ExitStack() as cleanup:
-        if not settings.listen:
+        if not is_embedded:
             cleanup.callback(_undeploy, serve, serve_was_running)
         try:
             fronts = serve.run(build(settings), name=APPLICATION_NAME, route_prefix=None if settings.listen else "/")
         except RuntimeError as error:
             raise _startup_error(error) from None
-        if settings.listen:
+        if is_embedded:
             # An embedded Ray is shut down as a whole, and may have had the signal too, so Serve is not asked to stop.
             cleanup.callback(_ask_fronts, fronts, "drain")
         _monitor(fronts, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", log)
@@ -118,8 +122,8 @@ def _undeploy(serve: Any, serve_was_running: bool) -> None:
 
 
 def _monitor(fronts: Any, url: str, log: Callable[[str], None]) -> None:
-    """Poll the fronts every second, and log each new release and each new problem. This only ends by an exception."""
-    release, problems = fronts.status.remote().result()
+    """Poll the fronts every second, and log each new release, problem and refusal. This only ends by an exception."""
+    release, problems, refusals = fronts.status.remote().result()
     if release is None:
         raise UcanError(" ".join(problems))
     previous_lines: list[str] = []
@@ -127,12 +131,15 @@ def _monitor(fronts: Any, url: str, log: Callable[[str], None]) -> None:
     while unanswered_polls < MAX_UNANSWERED_POLLS:
         statuses = _ask_fronts(fronts, "status")
         unanswered_polls = 0 if statuses else unanswered_polls + 1
-        lines = [f"Serving release {release} at {url}" for release, _ in statuses if release]
-        lines += [problem for _, problems in statuses for problem in problems]
+        lines = [f"Serving release {release} at {url}" for release, _, _ in statuses if release]
+        lines += [problem for _, problems, _ in statuses for problem in problems]
         for line in dict.fromkeys(lines):  # several fronts may report the same
             if line not in previous_lines:
                 log(line)
         previous_lines = lines
+        for line in [*refusals, *(line for _, _, new_lines in statuses for line in new_lines)]:
+            log(line)
+        refusals = []
         time.sleep(1)
     raise UcanError("The service has stopped, and Ray has not restarted it. Set UCAN_DEBUG=1 to see Ray's messages.")
 

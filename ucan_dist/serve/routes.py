@@ -1,19 +1,25 @@
-"""The FastAPI application: which path leads to which handler, and how the OpenAPI page describes it."""
+"""A front's application: which path leads to which handler, and how the OpenAPI page describes it."""
 
+import json
 from collections.abc import Awaitable, Callable
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi import FastAPI, Query, Response, Security
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ucan_dist.release.query.opened import Release
 from ucan_dist.serve import handlers, schemas
 from ucan_dist.serve.batching import Batcher, Handler
-from ucan_dist.serve.guard import Guard
+from ucan_dist.serve.guard import PAGE_FILES, Guard
+from ucan_dist.serve.http_error import HTTPError
 from ucan_dist.serve.metrics import Metrics
+from ucan_dist.serve.refusal_log import RefusalLog
 
 SINGLE_QUERY_THREADS = 8
 """How many batches of single queries run at once. Queries with different options go into different batches."""
@@ -73,26 +79,40 @@ _PROTECTED_ROUTE_DOCS: dict[str, Any] = {
 """These options only document the token and the errors on the OpenAPI page. `Guard` is what checks the token."""
 
 
+ChooseRelease = Callable[[schemas.RequestBody], Awaitable[Release]]
+
+
 def create_app(
-    current_release: Callable[[], Release],
+    choose_release: ChooseRelease,
     current_state: Callable[[], schemas.ServiceState],
     scrape: Callable[[], Awaitable[bytes]],
     metrics: Metrics,
+    log: RefusalLog,
     max_waiting: int,
-) -> FastAPI:
-    """Return a front's ASGI application. `scrape` returns the page for `/metrics`.
+) -> ASGIApp:
+    """Return a front's ASGI application.
 
-    The release and the state are passed as functions, because both change while the application runs.
+    `choose_release` returns the release that answers a request, and `scrape` returns the page for `/metrics`.
     """
-    app = FastAPI(title="ucan-dist", version=metadata.version("ucan-dist"), redoc_url=None, redirect_slashes=False)
-    single_queries = Batcher(SINGLE_QUERY_THREADS, max_waiting, current_release, metrics.batch_sizes.observe)
-    large_requests = Batcher(LARGE_REQUEST_THREADS, MAX_LARGE_WAITING, current_release, metrics.batch_sizes.observe)
+    app = FastAPIOffline(  # which serves Swagger UI from its own package, where FastAPI would link to a CDN
+        title="ucan-dist",
+        version=metadata.version("ucan-dist"),
+        redoc_url=None,
+        redirect_slashes=False,
+        static_url=PAGE_FILES,
+        swagger_ui_parameters={"validatorUrl": None},  # or else it may send the page's address to swagger.io
+    )
     for endpoint in _QUERY_ENDPOINTS:
-        _add_query_route(app.router, endpoint, single_queries, large_requests)
+        _document(app, endpoint)
 
     @app.get("/domains", summary="List the domains, with their verdicts", **_PROTECTED_ROUTE_DOCS)
-    async def domains() -> schemas.DomainsResponse:
-        release = current_release()
+    async def domains(
+        pinned: Annotated[str | None, Query(alias="release")] = None,
+        expect_release: str | None = None,
+        expect_space: str | None = None,
+    ) -> schemas.DomainsResponse:
+        choice = {"release": pinned, "expect_release": expect_release, "expect_space": expect_space}
+        release = await choose_release(schemas.RequestBody.parse(json.dumps(choice).encode()))
         from_report = release.report.model_dump(
             include={"domains", "target", "dimension", "widths", "space", "release"}
         )
@@ -112,40 +132,56 @@ def create_app(
     async def prometheus() -> Response:
         return Response(await scrape(), media_type=CONTENT_TYPE_LATEST)
 
-    metrics.routes = {route.path for route in app.routes if isinstance(route, APIRoute)}
-    app.add_middleware(Guard, max_waiting, metrics)
-    return app
+    routes = {"/openapi.json", *(route.path for route in app.routes if isinstance(route, APIRoute))}
+    return Guard(_QueryRouter(app, choose_release, metrics, max_waiting), routes, max_waiting, metrics, log)
 
 
-def _add_query_route(
-    router: APIRouter, endpoint: _QueryEndpoint, single_queries: Batcher, large_requests: Batcher
-) -> None:
-    async def answer(body: Any) -> bytes:
-        batch_key = handlers.batch_key(body)
-        if batch_key is None:
-            return await large_requests.answer(endpoint.handler, body, batch_key=object())  # equal to no other key
-        return await single_queries.answer(endpoint.handler, body, batch_key)
+def _document(app: FastAPI, endpoint: _QueryEndpoint) -> None:
+    """Put a query endpoint on the OpenAPI page, and have FastAPI answer other methods on its path with status 405."""
 
-    answer.__annotations__["body"] = endpoint.request_model  # FastAPI takes the body's schema from the signature
-    router.add_api_route(
+    def never_called(body: Any) -> None: ...
+
+    never_called.__annotations__["body"] = endpoint.request_model  # FastAPI takes the body's schema from the signature
+    app.add_api_route(
         endpoint.path,
-        answer,
+        never_called,
         methods=["POST"],
         summary=endpoint.summary,
         operation_id=endpoint.handler.__name__,
         response_model=endpoint.response_model,
-        route_class_override=_RawJsonRoute,
         **_PROTECTED_ROUTE_DOCS,
     )
 
 
-class _RawJsonRoute(APIRoute):
-    """A route that FastAPI documents but does not run. Pydantic parses the bytes directly, several times faster."""
+class _QueryRouter:
+    """Answers the query endpoints itself, and passes other requests to FastAPI, which would slow a query down."""
 
-    def get_route_handler(self) -> Callable[[Request], Any]:
-        answer, request_model = self.endpoint, self.endpoint.__annotations__["body"]
+    def __init__(self, app: FastAPI, choose_release: ChooseRelease, metrics: Metrics, max_waiting: int) -> None:
+        self._app, self._choose_release = app, choose_release
+        self._endpoints = {endpoint.path: endpoint for endpoint in _QUERY_ENDPOINTS}
+        self._single_queries = Batcher(SINGLE_QUERY_THREADS, max_waiting, metrics.batch_sizes.observe)
+        self._large_requests = Batcher(LARGE_REQUEST_THREADS, MAX_LARGE_WAITING, metrics.batch_sizes.observe)
 
-        async def handle(request: Request) -> Response:
-            return Response(await answer(request_model.parse(request.scope["body"])), media_type="application/json")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_post = scope.get("method") == "POST"
+        endpoint = self._endpoints.get(scope["path"].removeprefix(scope.get("root_path", ""))) if is_post else None
+        if endpoint is None:
+            await self._app(scope, receive, send)
+            return
+        if scope["query_string"] and schemas.RequestBody.model_fields.keys() & QueryParams(scope["query_string"]):
+            raise HTTPError(400, "Give release, expect_release and expect_space in the body of a POST, not its URL.")
+        body = await self._answer(endpoint.handler, endpoint.request_model.parse(scope["body"]))
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
-        return handle
+    async def _answer(self, handler: Handler, request: schemas.RequestBody) -> bytes:
+        """Return a response's body. The release is chosen and checked here once, so no switch can come in between."""
+        release, batch_key = await self._choose_release(request), handlers.batch_key(request)
+        try:
+            if batch_key is None:
+                return await self._large_requests.answer(handler, release, request, object())  # equal to no other key
+            return await self._single_queries.answer(handler, release, request, batch_key)
+        except HTTPError as error:
+            error.release, error.space = release.name, release.space
+            raise

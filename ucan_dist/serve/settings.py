@@ -10,6 +10,8 @@ class Settings(BaseModel):
 
     output: str = Field(min_length=1)
     """The output whose current release is served: a URI, or a path that every node can see."""
+    release: str | None = None
+    """The name of a release to stay on, whichever is current."""
     replicas: int = Field(1, ge=1)
     """The number of fronts, which take the HTTP requests."""
     holders: int = Field(0, ge=0)
@@ -24,7 +26,13 @@ class Settings(BaseModel):
     """The time between checks for a new release. A shorter one switches sooner, and sends the store more requests."""
     max_waiting: int = Field(512, ge=1)
     """The most requests that a front works on at once. Any more get 429. The default is two full batches."""
+    max_pinned: int = Field(2, ge=0)
+    """The most releases that a front keeps open for callers who pin them, beside the one in use. Each takes as much
+    memory and cache as that one. The default allows for callers that are two switches behind."""
+    pin_seconds: float = Field(600, gt=0)
+    """How long a pinned release stays open after its last request. The default outlasts the pauses of a batch job."""
     wait: bool = True
     """Whether a front that finds no usable release waits for one. Serve shows it as starting until then."""
     listen: bool = False
-    """Whether the fronts listen at Serve's HTTP address themselves, in place of its proxy. This suits one machine."""
+    """Whether the fronts listen at Serve's HTTP address themselves, which is several times faster than its proxy.
+    Serve must then run no proxy."""
