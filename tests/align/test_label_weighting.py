@@ -8,7 +8,7 @@ from made_up import cities, precision, samples, tensor
 import ucan_dist
 from ucan_dist.align.training.pair_fitter import PairFitter
 from ucan_dist.config import Align
-from ucan_dist.numerics.ridge import fewest_rows, ridge_solve
+from ucan_dist.numerics.ridge import Ridge, fewest_rows
 from ucan_dist.report.bound import describe_sources
 
 pytestmark = pytest.mark.usefixtures("quick_probes", "quick_rotation_search")
@@ -76,7 +76,7 @@ def test_ridge_in_the_span_of_the_rows_equals_the_plain_solution(rows):
     matrix, right_sides = rng.normal(size=(rows, 12)), rng.normal(size=(12, 3))
     gram = matrix.T @ matrix
     wanted = np.linalg.solve(gram / gram.diagonal().mean() + 0.3 * np.eye(12), right_sides)
-    (found,) = ridge_solve(fewest_rows(tensor(matrix)), tensor(right_sides), (0.3,))
+    found = Ridge(fewest_rows(tensor(matrix))).solve(tensor(right_sides), 0.3)
     np.testing.assert_allclose(found.cpu(), wanted, atol=1e-3)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ucan_dist.numerics.backend import add_scaled, as_float32, beside, softmax
 from ucan_dist.numerics.forward import forward
+from ucan_dist.numerics.low_rank import Matrix, identity
 from ucan_dist.numerics.sphere import scale_to_sphere
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ class DomainMap:
     If there are `clusters`, their shift is added beside the bias.
     """
 
-    matrix: Tensor
-    """(the domain's raw width, d), where d is the width of the aligned vectors."""
+    matrix: Matrix
+    """(the domain's raw width, d), where d is the width of the aligned vectors. A wide one may be a `LowRank`."""
     bias: Tensor
     """(d,)."""
     layers: tuple[Tensor, ...] = ()
@@ -67,9 +68,7 @@ class DomainMap:
     @classmethod
     def shift(cls, bias: Tensor, sphere: bool = True) -> DomainMap:
         """Return the map that only adds `bias` (d,)."""
-        import torch
-
-        return cls(torch.eye(len(bias), device=bias.device), bias, sphere=sphere)
+        return cls(identity(len(bias), bias.device), bias, sphere=sphere)
 
     def apply_start(self, rows: Tensor) -> Tensor:
         """Return the generator's input (rows, d). With `sphere`, `rows` have length 1, and the result sqrt(d)."""

@@ -19,6 +19,7 @@ from ucan_dist.align.provenance import Provenance
 from ucan_dist.data.arrays import as_domains, as_matrix, group_rows
 from ucan_dist.data.domain_arrays import DomainArrays, ragged_rows
 from ucan_dist.errors import InputError, unknown
+from ucan_dist.numerics.low_rank import LowRank
 from ucan_dist.numerics.sphere import unit
 from ucan_dist.records import BetweenSources, DomainReport, Gain, QueryTest, Ranking
 from ucan_dist.storage.hashing import checksum, fingerprint
@@ -160,19 +161,16 @@ class Alignment:
 
         Tensor "3.0" is the matrix of the fourth domain in the description, "3.1" its bias, and the rest its layers.
         If its description says "clusters", the three tensors of its `ClusterShifts` follow those. It says "width" if
-        the domain's raw vectors are not as wide as the aligned ones.
+        the domain's raw vectors are not as wide as the aligned ones. If it says "rank", the matrix is a `LowRank`,
+        and "3.left", "3.right" and any "3.scale" take the place of "3.0".
         """
         domains: dict[str, Any] = {}
         tensors: dict[str, np.ndarray] = {}
         for number, (name, domain_map) in enumerate(self.maps.items()):
-            clusters = vars(domain_map.clusters).values() if domain_map.clusters else ()
-            parameters = [
-                np.ascontiguousarray(tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy())
-                for tensor in (domain_map.matrix, domain_map.bias, *domain_map.layers, *clusters)
-            ]
-            tensors |= {f"{number}.{index}": tensor for index, tensor in enumerate(parameters)}
+            parameters = _parameters(domain_map)
+            tensors |= {f"{number}.{key}": tensor for key, tensor in parameters.items()}
             domains[name] = {
-                "fingerprint": fingerprint([checksum(tensor) for tensor in parameters], domain_map.residual),
+                "fingerprint": fingerprint(list(map(checksum, parameters.values())), domain_map.residual),
                 "layers": len(domain_map.layers),
                 "residual": domain_map.residual,
                 "sphere": domain_map.sphere,
@@ -180,6 +178,8 @@ class Alignment:
             } | ({"clusters": len(domain_map.clusters.shifts)} if domain_map.clusters else {})
             if len(domain_map.matrix) != self.dimension:
                 domains[name]["width"] = len(domain_map.matrix)
+            if isinstance(domain_map.matrix, LowRank):
+                domains[name]["rank"] = domain_map.matrix.rank
         description = {"method": self.method, "target": self.target, "ranking": self.ranking, "domains": domains}
         tests = {"between_sources": self.between_sources, "queries": self.queries}
         description |= {name: test.model_dump(mode="json") for name, test in tests.items() if test}
@@ -197,7 +197,11 @@ class Alignment:
         maps, reports = {}, {}
         for number, (name, domain) in enumerate(stored["domains"].items()):
             count = 2 + domain["layers"]
-            matrix, bias, *layers = (tensors[f"{number}.{index}"] for index in range(count))
+            bias, *layers = (tensors[f"{number}.{index}"] for index in range(1, count))
+            if "rank" in domain:
+                matrix = LowRank(tensors.get(f"{number}.scale"), tensors[f"{number}.left"], tensors[f"{number}.right"])
+            else:
+                matrix = tensors[f"{number}.0"]
             clusters = None
             if "clusters" in domain:
                 clusters = ClusterShifts(*(tensors[f"{number}.{count + index}"] for index in range(3)))
@@ -206,3 +210,15 @@ class Alignment:
         between = BetweenSources.model_validate(stored["between_sources"]) if "between_sources" in stored else None
         queries = QueryTest.model_validate(stored["queries"]) if "queries" in stored else None
         return cls(stored["method"], stored["target"], maps, reports, stored["ranking"], between, queries)
+
+
+def _parameters(domain_map: DomainMap) -> dict[str, np.ndarray]:
+    """Return a map's tensors as arrays, under the last part of the names that they are stored by."""
+    matrix, clusters = domain_map.matrix, vars(domain_map.clusters).values() if domain_map.clusters else ()
+    tensors: dict[str, Any] = dict(vars(matrix)) if isinstance(matrix, LowRank) else {"0": matrix}
+    tensors |= {str(index): tensor for index, tensor in enumerate((domain_map.bias, *domain_map.layers, *clusters), 1)}
+    return {
+        key: np.ascontiguousarray(tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy())
+        for key, tensor in tensors.items()
+        if tensor is not None
+    }

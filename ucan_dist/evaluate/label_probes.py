@@ -13,7 +13,7 @@ from torch import Tensor
 from ucan_dist.data.split import UNKNOWN
 from ucan_dist.evaluate.estimate import Estimate, macro_weights
 from ucan_dist.evaluate.probes import placements
-from ucan_dist.numerics.linalg import solve_positive_definite
+from ucan_dist.numerics.ridge import Ridge
 
 MOST_CLASSES = 128
 """A label probe covers this many of the commonest labels, which bounds its cost on a column such as chain names."""
@@ -56,10 +56,8 @@ class LabelProbe:
         if not len(self.classes):
             return rows.T[:, :0]
         rows = rows[self.positions]
-        rows = rows - rows.mean(0)
-        gram = rows.T @ rows
-        gram.diagonal().add_(LABEL_RIDGE * gram.diagonal().mean() + 1e-12)
-        return solve_positive_definite(gram, rows.T @ (self.labels[:, None] == self.classes).float())
+        rows -= rows.mean(0)
+        return Ridge(rows).solve(rows.T @ (self.labels[:, None] == self.classes).float(), LABEL_RIDGE)
 
 
 @dataclass(frozen=True)

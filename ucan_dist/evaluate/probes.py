@@ -146,9 +146,13 @@ def _discriminant_scores(train_rows: Tensor, test_rows: Tensor) -> Tensor:
     """Fit Fisher's linear discriminant on rows (probes, 2, rows, d). Return test scores, high for the source."""
     means = train_rows.mean(2, keepdim=True)
     centred = (train_rows - means).flatten(1, 2)
-    within_covariance = centred.mT @ centred / centred.shape[1]
-    within_covariance.diagonal(dim1=1, dim2=2).add_(DISCRIMINANT_RIDGE)
-    direction = solve_positive_definite(within_covariance, (means[:, 0] - means[:, 1]).mT)
+    gap, (count, width) = (means[:, 0] - means[:, 1]).mT, centred.shape[1:]
+    gram = (centred @ centred.mT if count < width else centred.mT @ centred) / count
+    gram.diagonal(dim1=1, dim2=2).add_(DISCRIMINANT_RIDGE)
+    if count < width:  # The Woodbury identity gives the same direction from the span of the rows.
+        direction = gap - centred.mT @ solve_positive_definite(gram, centred @ gap) / count
+    else:
+        direction = solve_positive_definite(gram, gap)
     return (test_rows @ direction[:, None]).squeeze(-1)
 
 

@@ -43,6 +43,11 @@ class Spectrum:
         values = values.clamp(min=0)
         self.values = values + (floor * values.mean(-1))[..., None] + 1e-12
 
+    @property
+    def trace(self) -> Tensor:
+        """The sum of each matrix's eigenvalues, with the floor."""
+        return self.values.sum(-1)
+
     def power(self, exponent: Tensor | float) -> Tensor:
         """Return the matrices raised to `exponent`, which is one number, or one for each matrix shaped (..., 1, 1)."""
         return (self.vectors * self.values[..., None, :] ** exponent) @ self.vectors.mT

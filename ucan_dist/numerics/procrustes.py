@@ -2,22 +2,75 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
+
+from ucan_dist.device import seeded
+from ucan_dist.numerics.low_rank import LowRank, Matrix, dense
+from ucan_dist.numerics.principal import LEADING_DIRECTIONS, MOST_EXACT_RANK, principal_axes, sum_of_squares
+from ucan_dist.numerics.span import in_span
 
 REWEIGHTING_STEPS = 2
 """Each step costs one SVD. The first weights need no map and are close already, so few steps are needed."""
 DOUBTED, TRUSTED = 0.3, 0.7
 """A pair's weight rises from 0 to 1 as its score goes between these shares of the median score. Wrong pairs score
 about 0, and right ones about the median."""
+TESTED_PAIRS, PERMUTATIONS, AGREEMENT_Z = 400, 24, 3.0
+"""Pairs agree if their cosines to one another are more alike across the two sides, by three standard deviations, than
+those of shuffled pairs. The cost grows with the square of the pairs tested, and 400 show even a faint agreement."""
+LEAST_REMAINDER = 0.02
+"""Directions that hold less than this share of the variance could add at most 0.01 to a cosine."""
 
 
-def polar_factor(cross_covariance: Tensor) -> Tensor:
-    """Return the matrix (..., m, n) with orthonormal rows or columns, whichever are fewer, nearest to the one given.
+def polar_factor(cross_covariance: Matrix) -> Matrix:
+    """Return the matrix (m, n) with orthonormal rows or columns, whichever are fewer, nearest to the one given.
 
-    Unlike `nearest_rotation`, it is exactly orthonormal even where the input has low rank.
+    Unlike `nearest_rotation`, it is exactly orthonormal even where the input has low rank. That of a `LowRank` is
+    the identity outside the span of its factors.
     """
-    left, _, right = torch.linalg.svd(cross_covariance, full_matrices=False)
+    rows, columns = cross_covariance.shape
+    if not isinstance(cross_covariance, LowRank) or 2 * cross_covariance.rank >= min(rows, columns):
+        return _polar_factor(dense(cross_covariance))
+    # If the widths differ, the narrower side is padded with zeros, and a rotation of the wider one is cut to size.
+    left, right, width = cross_covariance.left, cross_covariance.right, max(rows, columns)
+    scale = left.new_zeros(1) if cross_covariance.scale is None else cross_covariance.scale
+    square = LowRank(scale, pad(left, (0, 0, 0, width - rows)), pad(right, (0, width - columns)))
+    rotation = in_span(lambda small: torch.block_diag(_polar_factor(small[:-1, :-1]), small.new_ones(1, 1)), square)
+    assert isinstance(rotation, LowRank)
+    return LowRank(rotation.scale, rotation.left[:rows], rotation.right[:, :columns])
+
+
+def _polar_factor(matrix: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     return left @ right
+
+
+def pairs_agree(source: Tensor, target: Tensor) -> bool:
+    """Return whether the cosines between paired rows correlate across the two sides, by Mantel's permutation test."""
+    source, target = (normalize(rows - rows.mean(0), dim=1) for rows in (source, target))
+    source_cosines, target_cosines = ((rows @ rows.T).fill_diagonal_(0) for rows in (source, target))
+    orders = torch.rand(PERMUTATIONS, len(source), generator=seeded(0)).argsort(1).to(source.device)
+    shuffled = torch.stack([(source_cosines * target_cosines[order][:, order]).sum() for order in orders])
+    return bool((source_cosines * target_cosines).sum() > shuffled.mean() + AGREEMENT_Z * shuffled.std())
+
+
+def shared_remainders(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Return what the leading principal axes leave out of some pairs of centred rows, if the two sides share it.
+
+    Otherwise a map between those axes loses nothing, and the result is None. The returned pairs are not among those
+    that the axes come from, whose remainders would agree in any case. A side that keeps all its axes is returned whole.
+    """
+    if max(source.shape[1], target.shape[1]) <= MOST_EXACT_RANK or len(source) < TESTED_PAIRS + LEADING_DIRECTIONS:
+        return None
+    remainders = []
+    for rows in (source, target):
+        tested = remainder = rows[:TESTED_PAIRS]
+        if rows.shape[1] > MOST_EXACT_RANK:
+            axes = principal_axes(rows[TESTED_PAIRS:], LEADING_DIRECTIONS)[1]
+            remainder = tested - tested @ axes @ axes.T
+        if sum_of_squares(remainder) < LEAST_REMAINDER * sum_of_squares(tested):
+            return None
+        remainders.append(remainder)
+    return (remainders[0], remainders[1]) if pairs_agree(*remainders) else None
 
 
 def pair_weights(source: Tensor, target: Tensor) -> Tensor:
@@ -30,6 +83,8 @@ def pair_weights(source: Tensor, target: Tensor) -> Tensor:
 
     def summed_products(first: Tensor, second: Tensor) -> Tensor:
         """Return, for each pair, the sum over the other pairs of its cosine in `first` times that in `second`."""
+        if len(first) < first.shape[1]:
+            return ((first @ first.T) * (second @ second.T)).sum(1) - 1
         return ((first @ (first.T @ second)) * second).sum(1) - 1
 
     norms = (summed_products(source, source) * summed_products(target, target)).clamp(min=1e-12).sqrt()
@@ -47,7 +102,7 @@ def robust_procrustes(source: Tensor, target: Tensor, prior: Tensor | None = Non
 
     def solve(weights: Tensor) -> Tensor:
         cross_covariance = (source * (weights / weights.sum())[:, None]).T @ target
-        return polar_factor(cross_covariance if prior is None else cross_covariance + prior)
+        return _polar_factor(cross_covariance if prior is None else cross_covariance + prior)
 
     weights = pair_weights(source, target)
     for _ in range(REWEIGHTING_STEPS):

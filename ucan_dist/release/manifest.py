@@ -18,7 +18,7 @@ from ucan_dist.storage.damage import Damaged, damaged, note_damage
 from ucan_dist.storage.folder import Folder
 from ucan_dist.storage.hashing import checksum
 
-FORMAT = 2
+FORMAT = 3
 """The highest version of the stored format. A release has the lowest that is enough for it: see `format_for`."""
 
 # The names of files and subfolders in a release's folder.
@@ -174,6 +174,8 @@ class Manifest(Record):
 def format_for(description: bytes) -> int:
     """Return the lowest format whose readers apply the maps with this DESCRIPTION rightly. Older ones refuse them."""
     domains = json.loads(description)["domains"].values()
+    if any("rank" in domain for domain in domains):
+        return 3
     return 2 if any("clusters" in domain or "width" in domain for domain in domains) else 1
 
 

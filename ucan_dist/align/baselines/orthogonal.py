@@ -19,6 +19,7 @@ from ucan_dist.data.split import Sample
 from ucan_dist.device import autocast, fast_dtype, seeded
 from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import nearest_rotation
+from ucan_dist.numerics.low_rank import dense
 from ucan_dist.numerics.mlp import init_layers
 
 # These five follow MUSE's paper and its published settings.
@@ -68,7 +69,7 @@ def umwe(
     domains, domain_count = _DomainRows([*sources, target], hyperparams.batch, seed), len(sources) + 1
 
     def with_target(maps: Tensor) -> Tensor:
-        return torch.cat([maps, identity.matrix[None]])
+        return torch.cat([maps, dense(identity.matrix)[None]])
 
     def draw_batches(maps: Tensor) -> tuple[Tensor, Tensor]:
         partners = torch.randint(domain_count, (domain_count,), generator=domains.rng).to(maps.device)

@@ -17,6 +17,7 @@ from torch.nn.functional import cosine_similarity
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.space.folding import after_affine
 from ucan_dist.align.space.rotation import LEAST_AGREEMENT, LEAST_ROWS, fit_rotation, mean_cosine
+from ucan_dist.numerics.low_rank import Matrix, identity, inner_product
 
 UNMOVED_COSINE = 0.998
 """If half of a domain's anchors have this centred cosine, its embedding model is the same, and nothing is fitted."""
@@ -35,7 +36,7 @@ POOLED_ROWS = 20_000
 class Similarity:
     """The transform `rows @ matrix + shift`, whose matrix is orthonormal but for a scale."""
 
-    matrix: Tensor
+    matrix: Matrix
     shift: Tensor
 
     def before(self, domain_map: DomainMap) -> DomainMap:
@@ -44,8 +45,8 @@ class Similarity:
 
     def undo(self, rows: Tensor) -> Tensor:
         """Return the rows that this transform takes to `rows`, or nearest to them."""
-        squared_scale = self.matrix.square().sum() / min(self.matrix.shape)
-        return (rows - self.shift) @ self.matrix.T / squared_scale
+        squared_scale = inner_product(self.matrix, self.matrix) / min(self.matrix.shape)
+        return (rows - self.shift) @ self.matrix.mT / squared_scale
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def follow_raw_vectors(anchors: Mapping[str, tuple[Tensor, Tensor]]) -> Carried:
             name: (tonight - tonight.mean(0), expected - expected.mean(0))
             for name, (tonight, expected) in group.items()
         }
-        priors = [torch.eye(*widths, device=next(iter(group.values()))[0].device)]
+        priors = [identity(widths[0], next(iter(group.values()))[0].device, widths[1])]
         if len(group) > 1:  # One model usually serves all domains, and the large ones then steady the small ones.
             share = max(LEAST_ROWS, POOLED_ROWS // len(group))
             source, goal = (torch.cat([pair[side][:share] for pair in centred.values()]) for side in (0, 1))
@@ -88,7 +89,7 @@ def follow_raw_vectors(anchors: Mapping[str, tuple[Tensor, Tensor]]) -> Carried:
                 unmoved.append(name)
             elif rotation.is_sound:
                 scale = centred[name][1].norm() / (centred[name][0] @ rotation.matrix).norm()
-                matrix = scale * rotation.matrix
+                matrix = rotation.matrix * scale
                 moved[name] = Similarity(matrix, expected.mean(0) - tonight.mean(0) @ matrix)
     weights = [len(anchors[name][0]) for name in own_cosines]
     own, common = (fmean(found.values(), weights) if weights else 1 for found in (own_cosines, common_cosines))

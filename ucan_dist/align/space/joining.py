@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.space.carrying import POOLED_ROWS
 from ucan_dist.align.space.rotation import LEAST_RETAINED, LEAST_ROWS, Rotation, fit_rotation, mean_cosine
+from ucan_dist.numerics.low_rank import Matrix, identity
 from ucan_dist.numerics.procrustes import polar_factor
 
 LEAST_FROZEN_COSINE = 0.9
@@ -28,11 +29,11 @@ class Matched(NamedTuple):
 class Joined(NamedTuple):
     """The rotation (new width, kept width) into the kept space, or else a sentence that says why there is none."""
 
-    rotation: Tensor | None
+    rotation: Matrix | None
     problem: str | None = None
 
 
-def onto_kept_target(new_map: DomainMap, kept_map: DomainMap, rows: Tensor) -> Tensor:
+def onto_kept_target(new_map: DomainMap, kept_map: DomainMap, rows: Tensor) -> Matrix:
     """Return the rotation that takes the target's unit `rows` under a new map to the same rows under the kept one.
 
     Sources that were fitted into the new map join the kept space by this rotation.
@@ -73,17 +74,17 @@ def into_kept_space(
     return Joined(rotation.matrix) if rotation.is_sound else Joined(None, _why_unsound(rotation, len(new)))
 
 
-def _priors(new_map: DomainMap, kept_map: DomainMap | None, width: int) -> list[Tensor]:
+def _priors(new_map: DomainMap, kept_map: DomainMap | None, width: int) -> list[Matrix]:
     """Return no rotation at all, and the rotation that would be right if the raw vectors had not changed."""
-    priors = [torch.eye(len(new_map.bias), width, device=new_map.bias.device)]
+    priors = [identity(len(new_map.bias), new_map.bias.device, width)]
     if kept_map is not None and len(kept_map.matrix) == len(new_map.matrix):
-        priors.append(polar_factor(new_map.matrix.T @ kept_map.matrix))
+        priors.append(polar_factor(new_map.matrix.mT @ kept_map.matrix))
     return priors
 
 
 def _without_rotation(new: Tensor, goal: Tensor) -> Joined:
     if new.shape == goal.shape and mean_cosine(new, goal) >= LEAST_FROZEN_COSINE:
-        return Joined(torch.eye(new.shape[1], device=new.device))
+        return Joined(identity(new.shape[1], new.device))
     return Joined(None, "align.freeze_target leaves the target's vectors as they are, and they are not in that space.")
 
 

@@ -16,6 +16,7 @@ from ucan_dist.align.space.folding import rotated
 from ucan_dist.align.space.joining import Matched, into_kept_space, onto_kept_target
 from ucan_dist.config import Config
 from ucan_dist.data.anchor_rows import Anchors, DrawnAnchors
+from ucan_dist.numerics.low_rank import Matrix, is_identity
 from ucan_dist.numerics.sphere import unit
 
 
@@ -99,8 +100,8 @@ def rotate_into_space(
     return (new if joined.rotation is None else _rotated(new, joined.rotation)), joined.problem
 
 
-def _rotated(alignment: Alignment, rotation: Tensor) -> Alignment:
-    if torch.equal(rotation, torch.eye(len(rotation))):  # The maps keep their fingerprints, and finished work its use.
+def _rotated(alignment: Alignment, rotation: Matrix) -> Alignment:
+    if is_identity(rotation):  # The maps keep their fingerprints, and finished work its use.
         return alignment
     return replace(alignment, maps={name: rotated(domain_map, rotation) for name, domain_map in alignment.maps.items()})
 

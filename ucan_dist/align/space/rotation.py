@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from ucan_dist.numerics.procrustes import polar_factor, robust_procrustes
+from ucan_dist.numerics.low_rank import Matrix, compact, identity, inner_product, is_wide
+from ucan_dist.numerics.principal import LEADING_DIRECTIONS, principal_axes
+from ucan_dist.numerics.procrustes import polar_factor, robust_procrustes, shared_remainders
+from ucan_dist.numerics.span import cross_product
 
 LEAST_ROWS = 20
 """Fewer matched rows leave too few to hold out, so they can only confirm a rotation that is known already."""
@@ -23,13 +27,17 @@ LEAST_GENERALISATION = 0.8
 """Held-out rows must reach this share of the fitted rows' cosine. Below it, the rows are too few for their width."""
 LEAST_RETAINED = 0.8
 """The share of their variance that vectors must keep when they are projected into a narrower space."""
+EXPLAINED_COSINE = 0.5
+"""A prior that gives this cosine beyond the leading axes of wide rows is kept there, since a fit would be noisier."""
+MOST_ROTATED_DIRECTIONS = 4_096
+"""A rotation is the identity outside a span of this many directions, whose SVD takes half a minute on one core."""
 
 
 @dataclass(frozen=True)
 class Rotation:
     """An orthonormal map (source width, goal width), with the evidence for it."""
 
-    matrix: Tensor
+    matrix: Matrix
     cosine: float
     """The mean cosine between held-out rows, once mapped, and their goals."""
     fitted_cosine: float
@@ -53,7 +61,7 @@ def mean_cosine(rows: Tensor, goals: Tensor) -> float:
     return float(cosine_similarity(rows, goals).mean())
 
 
-def fit_rotation(source: Tensor, goal: Tensor, priors: Sequence[Tensor]) -> Rotation:
+def fit_rotation(source: Tensor, goal: Tensor, priors: Sequence[Matrix]) -> Rotation:
     """Return the orthonormal map that takes the rows of `source` (n, m) to those of `goal` (n, d), in direction.
 
     `priors` are one or more orthonormal guesses (m, d). The best is returned as it is, unless held-out rows show that
@@ -61,7 +69,7 @@ def fit_rotation(source: Tensor, goal: Tensor, priors: Sequence[Tensor]) -> Rota
     """
     source, goal = normalize(source, dim=1), normalize(goal, dim=1)
 
-    def tested(matrix: Tensor, cosine: float, fitted_cosine: float) -> Rotation:
+    def tested(matrix: Matrix, cosine: float, fitted_cosine: float) -> Rotation:
         return Rotation(matrix, cosine, fitted_cosine, float((source @ matrix).square().sum(1).mean()))
 
     cosines = [mean_cosine(source @ prior, goal) for prior in priors]
@@ -69,20 +77,42 @@ def fit_rotation(source: Tensor, goal: Tensor, priors: Sequence[Tensor]) -> Rota
     if len(source) < LEAST_ROWS or prior_cosine > 1 - NEGLIGIBLE_COSINE:
         return tested(prior, prior_cosine, prior_cosine)
 
-    weighted = source * robust_procrustes(source, goal)[1][:, None]
     held_out = slice(None, None, HELD_OUT_EVERY)
-    cross = weighted.T @ goal
-    fitting_cross = cross - weighted[held_out].T @ goal[held_out]
+    is_fitted = (torch.arange(len(source), device=source.device) % HELD_OUT_EVERY > 0)[:, None]
+    weighted, rank = (
+        source * robust_procrustes(_leading(source), _leading(goal))[1][:, None],
+        _rank(source, goal, prior),
+    )
+    # What follows a square prior is a rotation of low rank, if the two are wide, whatever the prior's own rank is.
+    follows_prior = is_wide(*prior.shape) and len(prior) == goal.shape[1]
+    weighted, start = (weighted @ prior, identity(len(prior), goal.device)) if follows_prior else (weighted, prior)
+    cross, fitting_cross = (cross_product(rows, goal, rank) for rows in (weighted, weighted * is_fitted))
 
-    def solve(cross_covariance: Tensor, pull: float) -> Tensor:
-        return polar_factor(cross_covariance + pull * cross_covariance.norm() / min(cross.shape) ** 0.5 * prior)
+    def solve(cross_covariance: Matrix, pull: float) -> Matrix:
+        typical = (inner_product(cross_covariance, cross_covariance) / min(prior.shape)).sqrt()
+        rotation = polar_factor(cross_covariance + start * (pull * typical))
+        return compact(prior @ rotation if follows_prior else rotation)
 
     best_pull, best_cosine = None, mean_cosine(source[held_out] @ prior, goal[held_out])
     for pull in PULLS:
         cosine = mean_cosine(source[held_out] @ solve(fitting_cross, pull), goal[held_out])
         if cosine > best_cosine + NEGLIGIBLE_COSINE:
             best_pull, best_cosine = pull, cosine
-    matrix = solve(cross, PULLS[-1] if best_pull is None else best_pull)
     if best_pull is None and prior_cosine >= LEAST_AGREEMENT:
         return tested(prior, prior_cosine, prior_cosine)
+    matrix = solve(cross, PULLS[-1] if best_pull is None else best_pull)
     return tested(matrix, best_cosine, mean_cosine(source @ matrix, goal))
+
+
+def _leading(rows: Tensor) -> Tensor:
+    """Return wide rows along their leading principal axes, which is enough to tell the pairs that match badly."""
+    return rows @ principal_axes(rows, LEADING_DIRECTIONS)[1] if is_wide(rows.shape[1]) else rows
+
+
+def _rank(source: Tensor, goal: Tensor, prior: Matrix) -> int | None:
+    """Return the rank for the cross-covariance, or None if its leading directions hold all that `prior` misses."""
+    remainders = shared_remainders(source, goal)
+    if remainders is None or mean_cosine(remainders[0] @ prior, remainders[1]) >= EXPLAINED_COSINE:
+        return None
+    width = min(prior.shape)
+    return width if width <= MOST_ROTATED_DIRECTIONS else MOST_ROTATED_DIRECTIONS // 2

@@ -5,9 +5,6 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.starts.candidates import SourceState
 from ucan_dist.align.starts.closed_form import MomentCache, StartFitter, WeightedPair
@@ -16,6 +13,8 @@ from ucan_dist.align.starts.matching import self_learn
 from ucan_dist.align.starts.target_geometry import centred_rows
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.data.split import Sample
+from ucan_dist.numerics.low_rank import Matrix
+from ucan_dist.numerics.span import stack
 
 MATCH_ROWS = (2_500, 6_000, 14_000)
 """Self-learning matches this many rows of highest weight, in turn. The first stages are cheap and have the most
@@ -49,8 +48,8 @@ class CandidateFitter:
         """Return a map for each request. All the requests for one kind of start are fitted as one stack."""
         maps = [self._target_map] * len(requests)  # The start "none" is the target's own map.
         for name in {request.start for request in requests} - {"none"}:
-            stack = {index: request for index, request in enumerate(requests) if request.start == name}
-            for index, fitted in zip(stack, self._fit_stack(name, list(stack.values()), purpose), strict=True):
+            named = {index: request for index, request in enumerate(requests) if request.start == name}
+            for index, fitted in zip(named, self._fit_stack(name, list(named.values()), purpose), strict=True):
                 maps[index] = fitted
         return maps
 
@@ -75,16 +74,16 @@ class CandidateFitter:
                 self._self_learn(pair.source, anchored.matrix, purpose)
                 for pair, anchored in zip(pairs, fitter.reshaped(shape_steps=0), strict=True)
             ]
-            return fitter.from_matches(torch.stack(covariances), fitter.anchor_cross_covariance())
+            return fitter.from_matches(stack(covariances), fitter.anchor_cross_covariance())
 
         covariances = []
         for state, _, _ in requests:
             assert state.rotation is not None, "the start 'searched' is fitted only after the rotation search"
             source = state.sample if purpose is Purpose.FINAL else _without_validation(state.sample)
             covariances.append(self._self_learn(source, state.rotation, purpose))
-        return fitter.from_matches(torch.stack(covariances))
+        return fitter.from_matches(stack(covariances))
 
-    def _self_learn(self, source: Sample, matrix: Tensor, purpose: Purpose) -> Tensor:
+    def _self_learn(self, source: Sample, matrix: Matrix, purpose: Purpose) -> Matrix:
         """Return the cross-covariance (d, d) of the rows that self-learning matches, starting from `matrix`."""
         counts = MATCH_ROWS if purpose is Purpose.FINAL else MATCH_ROWS[:-1]
         stages = [(centred_rows(source, count), centred_rows(self.target, count)) for count in counts]

@@ -1,6 +1,8 @@
 """Affine starts that follow from means, covariances and label centroids, fitted for many sources at once.
 
 An anchor is a label that both domains have. Its two centroids are a pair of points that the map should bring together.
+
+The matrices of wide vectors, and those of a few anchors at any width, are `LowRank`, and are solved for in their span.
 """
 
 from collections.abc import Sequence
@@ -16,7 +18,10 @@ from ucan_dist.align.model import DomainMap
 from ucan_dist.data.split import UNKNOWN, Sample
 from ucan_dist.device import to_device
 from ucan_dist.evaluate.overlap import Overlap
-from ucan_dist.numerics.linalg import Spectrum, gaussian_transport, largest_gain, moments, nearest_rotation
+from ucan_dist.numerics.linalg import Spectrum, gaussian_transport, largest_gain, nearest_rotation
+from ucan_dist.numerics.low_rank import LowRank, Matrix, compact, inner_product
+from ucan_dist.numerics.principal import LowRankSpectrum, Moments, spectrum_of
+from ucan_dist.numerics.span import cross_product, in_span, stack, unstack
 
 # A rotation is the Procrustes solution for a weighted sum of matrices, each with a largest singular value of about 1.
 # The anchors' matrix, or in self-learning that of the matched rows, has weight 1.
@@ -43,8 +48,8 @@ SHRINKAGE, SHRINKAGE_PER_DIMENSION = 0.05, 0.5
 """Each eigenvalue of a covariance is raised by (0.05 + 0.5 d / rows) times their mean, so that whitening does not blow
 up noise. The fewer rows there are for each dimension, the closer the covariance is taken to be to a sphere's."""
 
-TargetWeightsKey = tuple[Overlap, bool]
-MomentCache = dict[TargetWeightsKey, tuple[Tensor, Tensor, Tensor]]
+WeightsKey = tuple[Overlap, str, tuple[int, int] | bool]
+MomentCache = dict[WeightsKey, Moments]
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,9 @@ class WeightedPair:
     target_weights: Tensor
     usable: Tensor
     """(source rows,): 1 for each row that is not held out, whether it overlaps the target or not, and otherwise 0."""
-    target_weights_key: TargetWeightsKey
-    """Identifies `target_weights`: the overlap that they come from, and whether they include the validation rows."""
+    source_weights_key: WeightsKey
+    target_weights_key: WeightsKey
+    """These identify the weights, by the overlap that they come from and the rows that they leave out."""
 
     @classmethod
     def from_overlap(
@@ -74,7 +80,9 @@ class WeightedPair:
         if held_out is not None:
             target_weights[target.validation] = 0
             usable[held_out] *= (usable * overlap.source).count_nonzero() <= overlap.source[held_out].count_nonzero()
-        return cls(source, target, usable * overlap.source, target_weights, usable, (overlap, held_out is None))
+        source_key = overlap, "source", held_out is not None and (held_out.start, held_out.stop)
+        target_key = overlap, "target", held_out is not None
+        return cls(source, target, usable * overlap.source, target_weights, usable, source_key, target_key)
 
 
 def fit_target_map(target: Sample) -> DomainMap:
@@ -101,32 +109,38 @@ class StartFitter:
     """Fits one kind of start for many pairs as a stack. Every tensor here has a leading axis for the pairs.
 
     Each method that fits a start returns a map for each pair, into the space that `target_map` puts the target in.
-    `cache` keeps the target's moments between instances, since all of a source's folds and starts share them.
+    `cache` keeps the moments between instances, since a source's starts all share them.
     """
 
     def __init__(self, pairs: Sequence[WeightedPair], target_map: DomainMap, cache: MomentCache | None = None) -> None:
         self._pairs, self._target_map = pairs, target_map
-        cache = {} if cache is None else cache
+        cache, self._sources, self._targets = {} if cache is None else cache, list[Moments](), list[Moments]()
         for pair in pairs:
-            if pair.target_weights_key not in cache:
-                cache[pair.target_weights_key] = moments(pair.target.rows, pair.target_weights)
-        source_moments = zip(*(moments(pair.source.rows, pair.source_weights) for pair in pairs), strict=True)
-        target_moments = zip(*(cache[pair.target_weights_key] for pair in pairs), strict=True)
-        # A size is the effective number of rows, given their weights.
-        self._source_mean, self._source_covariance, self._source_size = map(torch.stack, source_moments)
-        self._target_mean, self._target_covariance, target_size = map(torch.stack, target_moments)
+            for found, key, sample, weights in (
+                (self._sources, pair.source_weights_key, pair.source, pair.source_weights),
+                (self._targets, pair.target_weights_key, pair.target, pair.target_weights),
+            ):
+                if key not in cache:
+                    cache[key] = Moments(sample.rows, weights)
+                found.append(cache[key])
+        self._source_mean, self._target_mean, self._source_size, target_size = (
+            torch.stack([getattr(moments, name) for moments in side])
+            for name in ("mean", "size")
+            for side in (self._sources, self._targets)
+        )
         self._dimension = self._source_mean.shape[1]
         smaller_size = torch.minimum(self._source_size, target_size)
         self._shrinkage = SHRINKAGE + SHRINKAGE_PER_DIMENSION * self._dimension / smaller_size
-        self._identity = torch.eye(self._dimension, device=smaller_size.device).expand_as(self._source_covariance)
+        no_columns = self._source_mean[..., None][..., :0]
+        self._identity = LowRank(no_columns.new_ones(len(pairs), 1, 1), no_columns, no_columns.mT)
 
     @cached_property
-    def _source_spectrum(self) -> Spectrum:
-        return Spectrum(self._source_covariance, self._shrinkage)
+    def _source_spectrum(self) -> Spectrum | LowRankSpectrum:
+        return spectrum_of(stack([moments.covariance for moments in self._sources]), self._shrinkage)
 
     @cached_property
-    def _target_spectrum(self) -> Spectrum:
-        return Spectrum(self._target_covariance, self._shrinkage)
+    def _target_spectrum(self) -> Spectrum | LowRankSpectrum:
+        return spectrum_of(stack([moments.covariance for moments in self._targets]), self._shrinkage)
 
     def centre(self) -> list[DomainMap]:
         """Fit a shift from the source's weighted mean to the target's, and a scale that gives it the same variance.
@@ -134,8 +148,7 @@ class StartFitter:
         Scaling rows to length 1 shrinks a domain that lies far from the origin. Copies of one row keep their scale.
         """
         source_variance, target_variance = (
-            covariance.diagonal(dim1=1, dim2=2).sum(1)
-            for covariance in (self._source_covariance, self._target_covariance)
+            torch.stack([moments.variance for moments in side]) for side in (self._sources, self._targets)
         )
         has_scale = (torch.minimum(source_variance, target_variance) > 1e-12) & (self._source_size >= LEAST_SCALE_ROWS)
         scales = torch.where(has_scale, target_variance / source_variance, 1).sqrt()
@@ -143,9 +156,10 @@ class StartFitter:
 
     def transport(self) -> list[DomainMap]:
         """Fit the optimal transport between two Gaussians, after the least rotation that lines up their means."""
-        rotation = nearest_rotation(self._mean_cross_covariance() + IDENTITY_WEIGHT * self._identity)
-        rotated_source = Spectrum(rotation.mT @ self._source_spectrum.power(1) @ rotation)
-        return self._with_biases(rotation @ gaussian_transport(rotated_source, self._target_spectrum))
+        rotation = in_span(nearest_rotation, self._mean_cross_covariance() + IDENTITY_WEIGHT * self._identity)
+        covariances = rotation.mT @ self._source_spectrum.power(1) @ rotation, self._target_spectrum.power(1)
+        transport = in_span(lambda *both: gaussian_transport(*map(Spectrum, both)), symmetric=covariances)
+        return self._with_biases(rotation @ transport)
 
     def anchored(self, pulls: Sequence[float]) -> list[DomainMap]:
         """Fit a rotation by Procrustes on the anchors' centroids, with one of `pulls` for each pair.
@@ -155,10 +169,10 @@ class StartFitter:
         anchors' evidence outweighs it.
         """
         terms = self._whitened(self.anchor_cross_covariance()) + ROTATION_MEAN_WEIGHT * self._mean_cross_covariance(0)
-        for pair_terms, pull in zip(terms, pulls, strict=True):
-            pair_terms.diagonal().add_(pull)
-        scales = (self._target_spectrum.values.sum(1) / self._source_spectrum.values.sum(1)).sqrt()
-        return self._with_biases(nearest_rotation(terms) * scales[:, None, None])
+        weights = torch.stack([self._shrinkage.new_full((1, 1), pull) for pull in pulls])  # This copies nothing.
+        rotation = in_span(nearest_rotation, terms + self._identity * weights)
+        scales = (self._target_spectrum.trace / self._source_spectrum.trace).sqrt()
+        return self._with_biases(rotation * scales[:, None, None])
 
     def reshaped(self, shape_steps: int = SHAPE_STEPS) -> list[DomainMap]:
         """Fit an anchored rotation that also removes most of the difference in covariance, which hides the domain.
@@ -169,14 +183,19 @@ class StartFitter:
         source, target = self._source_spectrum, self._target_spectrum
         anchors = self._whitened(self.anchor_cross_covariance())
         fixed_terms = anchors + MEAN_WEIGHT * self._mean_cross_covariance() + IDENTITY_WEIGHT * self._identity
-        rotation, source_shape, target_shape = nearest_rotation(fixed_terms), source.shape(), target.shape()
-        for _ in range(shape_steps):
-            rotation = nearest_rotation(fixed_terms + SHAPE_WEIGHT * source_shape @ rotation @ target_shape)
+
+        def lined_up(terms: Tensor, *shapes: Tensor) -> Tensor:
+            rotation = nearest_rotation(terms)
+            for _ in range(shape_steps):
+                rotation = nearest_rotation(terms + SHAPE_WEIGHT * shapes[0] @ rotation @ shapes[1])
+            return rotation
+
+        rotation = in_span(lined_up, fixed_terms, symmetric=(source.shape(), target.shape()) if shape_steps else ())
         # A reshaping of 1 would whiten the source and give it the target's covariance. Few rows get little of it.
         reshaping = (MOST_RESHAPING * self._source_size / (self._source_size + self._dimension))[:, None, None]
         return self._with_target_scale(source.power(-reshaping / 2) @ rotation @ target.power(reshaping / 2))
 
-    def from_matches(self, match_covariance: Tensor, anchor_covariance: Tensor | None = None) -> list[DomainMap]:
+    def from_matches(self, match_covariance: Matrix, anchor_covariance: Matrix | None = None) -> list[DomainMap]:
         """Fit a map from the cross-covariance (pairs, d, d) of matched rows, and optionally that of the anchors.
 
         The steps are whitening, rotation, reweighting each direction by how well the matches agree along it, and
@@ -185,36 +204,41 @@ class StartFitter:
         cross = self._whitened(match_covariance)
         if anchor_covariance is not None:
             cross = cross + ANCHOR_WEIGHT * self._whitened(anchor_covariance)
-        # This scales each direction by the root of its singular value. The floor keeps weak directions from vanishing.
-        reweighted = nearest_rotation(cross) @ Spectrum(cross.mT @ cross, 0.01).power(0.25)
-        source, target = self._source_spectrum, self._target_spectrum
-        return self._with_target_scale(source.power(-0.5) @ reweighted @ target.power(0.25))
 
-    def anchor_cross_covariance(self) -> Tensor:
+        def reweighted(cross: Tensor) -> Tensor:
+            """Scale each direction by the root of its singular value. The floor keeps weak ones from vanishing."""
+            floor = 0.01 * cross.shape[-1] / self._dimension
+            return nearest_rotation(cross) @ Spectrum(cross.mT @ cross, floor).power(0.25)
+
+        source, target = self._source_spectrum, self._target_spectrum
+        return self._with_target_scale(source.power(-0.5) @ in_span(reweighted, cross) @ target.power(0.25))
+
+    def anchor_cross_covariance(self) -> Matrix:
         """Return the cross-covariance (pairs, d, d) of the anchors' centroids in the source and in the target.
 
         It is a weighted sum of the outer products of each anchor's two centroids, in which columns count equally.
         """
         samples = {id(pair.source): (pair.source, pair.target) for pair in self._pairs}
-        anchors = to_device({key: _find_anchors(*both) for key, both in samples.items()}, self._identity.device)
+        anchors = to_device({key: _find_anchors(*both) for key, both in samples.items()}, self._source_mean.device)
         covariances, key, target_centroids = [], None, []
         for pair, source_mean, target_mean in zip(self._pairs, self._source_mean, self._target_mean, strict=True):
             columns = anchors[id(pair.source)]
             if pair.target_weights_key != key:  # A source's folds follow one another, and share the target's centroids.
                 key = pair.target_weights_key
                 target_centroids = [rows.centroids(pair.target, pair.target_weights) for _, rows in columns]
-            total = torch.zeros_like(self._identity[0])
+            source_sides, target_sides = [source_mean[None][:0]], [target_mean[None][:0]]
             for (rows, _), (centroids, sizes) in zip(columns, target_centroids, strict=True):
                 source_centroids, source_sizes = rows.centroids(pair.source, pair.source_weights)
                 # Each anchor is weighted by the inverse of the variance of the difference between its two centroids.
                 weights = source_sizes * sizes / (source_sizes + sizes).clamp(min=1)
                 # The centroid of a domain's only label is its mean, which gives no direction.
                 shares = normalize(weights, p=1, dim=0) * (weights.count_nonzero() >= 2)
-                total += ((source_centroids - source_mean) * shares).T @ (centroids - target_mean)
-            covariances.append(total)
-        return torch.stack(covariances)
+                source_sides.append((source_centroids - source_mean) * shares)
+                target_sides.append(centroids - target_mean)
+            covariances.append(cross_product(torch.cat(source_sides), torch.cat(target_sides)))
+        return stack(covariances)
 
-    def _mean_cross_covariance(self, power: float = 0.5) -> Tensor:
+    def _mean_cross_covariance(self, power: float = 0.5) -> LowRank:
         """Return a cross-covariance of rank 1 and norm 1 that pairs the directions of the two means.
 
         The default `power` of the covariances suits a map that whitens the rows, and 0 suits a plain rotation.
@@ -227,26 +251,31 @@ class StartFitter:
         squared_length = torch.minimum(self._source_mean.square().sum(1), self._target_mean.square().sum(1))
         # Sampling error alone gives the mean of n unit rows a squared length of about 1 / n.
         has_direction = squared_length > LEAST_SQUARED_MEAN + 3 / self._source_size
-        return source_direction @ target_direction.mT * has_direction[:, None, None]
+        return LowRank(None, source_direction * has_direction[:, None, None], target_direction.mT)
 
-    def _whitened(self, cross_covariance: Tensor) -> Tensor:
+    def _whitened(self, cross_covariance: Matrix) -> Matrix:
         """Return the cross-covariance of the whitened domains, scaled to a largest singular value of about 1."""
-        whitened = self._source_spectrum.power(-0.5) @ cross_covariance @ self._target_spectrum.power(-0.5)
-        return whitened / largest_gain(whitened)
+        source, target = self._source_spectrum.power(-0.5), self._target_spectrum.power(-0.5)
+        if not isinstance(cross_covariance, LowRank):
+            whitened = source @ cross_covariance @ target
+            return whitened / largest_gain(whitened)
+        left, right = source @ cross_covariance.left, cross_covariance.right @ target
+        # An orthonormal factor changes no singular value.
+        return LowRank(None, left / largest_gain((torch.linalg.qr(left).R @ right).mT), right)
 
-    def _with_target_scale(self, matrices: Tensor) -> list[DomainMap]:
+    def _with_target_scale(self, matrices: Matrix) -> list[DomainMap]:
         """Return maps whose matrices are scaled to give each source the target's total variance."""
-        variance = (matrices * (self._source_spectrum.power(1) @ matrices)).sum((1, 2)).clamp(min=1e-30)
-        return self._with_biases(matrices * (self._target_spectrum.values.sum(1) / variance).sqrt()[:, None, None])
+        variance = inner_product(matrices, self._source_spectrum.power(1) @ matrices).clamp(min=1e-30)
+        return self._with_biases(matrices * (self._target_spectrum.trace / variance).sqrt()[:, None, None])
 
-    def _with_biases(self, matrices: Tensor) -> list[DomainMap]:
+    def _with_biases(self, matrices: Matrix) -> list[DomainMap]:
         """Return maps with these matrices that take each source's mean to the mean of the target rows it overlaps.
 
         The mean of a handful of rows is partly their meaning, so it is shrunk toward the target's.
         """
         source_mean = torch.lerp(self._target_mean, self._source_mean, _mean_share(self._source_size)[:, None])
         biases = self._target_mean + self._target_map.bias - (source_mean[:, None] @ matrices)[:, 0]
-        return [DomainMap(matrix.clone(), bias.clone()) for matrix, bias in zip(matrices, biases, strict=True)]
+        return [DomainMap(*parts) for parts in zip(unstack(compact(matrices)), map(Tensor.clone, biases), strict=True)]
 
 
 def _mean_share(row_count: Tensor | int) -> Tensor:

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding_bag, normalize
 
 from ucan_dist.device import seeded
 from ucan_dist.evaluate.estimate import Estimate
 from ucan_dist.evaluate.retrieval import K
-from ucan_dist.numerics.linalg import solve_positive_definite
+from ucan_dist.numerics.low_rank import Matrix, compact, identity
 from ucan_dist.numerics.neighbours import nearest
+from ucan_dist.numerics.principal import gram_matrix, spectrum_of
 
 NOISE_VARIANCE = 8
 """A direction with this many times the mean variance is halved. On photo features, 3 gained four fifths as much."""
@@ -23,15 +24,15 @@ LEAST_GAIN = 0.05
 """The share that every direction keeps, so that a new row loses nothing that the fitted rows happen to lack."""
 
 
-def denoising_matrix(rows: Tensor) -> Tensor:
+def denoising_matrix(rows: Tensor) -> Matrix:
     """Return the filter (d, d) for `rows` (n, d). It has their covariance's eigenvectors, and gains from 0.05 to 1."""
-    covariance = torch.cov(rows.T)
-    identity = torch.eye(len(covariance), device=rows.device)
-    noise = (NOISE_VARIANCE * covariance.diagonal().mean() + 1e-12) * identity
-    return torch.lerp(solve_positive_definite(covariance + noise, covariance), identity, LEAST_GAIN)
+    spectrum = spectrum_of(gram_matrix((rows - rows.mean(0)) / len(rows) ** 0.5), NOISE_VARIANCE)
+    noise = spectrum.trace / rows.shape[1] * NOISE_VARIANCE / (1 + NOISE_VARIANCE)
+    # Wiener's gain, variance / (variance + noise), is 1 - noise / (variance + noise).
+    return compact(spectrum.power(-1) * ((LEAST_GAIN - 1) * noise) + identity(rows.shape[1], rows.device))
 
 
-def hidden_agreement(folds: Sequence[tuple[Tensor, Tensor | None]], target: Tensor) -> Estimate:
+def hidden_agreement(folds: Sequence[tuple[Tensor, Matrix | None]], target: Tensor) -> Estimate:
     """Return how well each query's hits agree with it in coordinates that the search did not see.
 
     A fold is some centred queries, and the matrix to apply to them, if any. Half of the coordinates are hidden, and the
@@ -45,4 +46,5 @@ def hidden_agreement(folds: Sequence[tuple[Tensor, Tensor | None]], target: Tens
     hits = nearest(seen, normalize(target * is_seen, dim=1), K)[1]
     queries = torch.cat([rows for rows, _ in folds])
     hidden_queries, hidden_target = (normalize(rows * (1 - is_seen), dim=1) for rows in (queries, target))
-    return Estimate.over_rows((hidden_target[hits].mean(1) * hidden_queries).sum(1) * (K * len(is_seen) / 2) ** 0.5)
+    agreements = (embedding_bag(hits, hidden_target, mode="mean") * hidden_queries).sum(1)
+    return Estimate.over_rows(agreements * (K * len(is_seen) / 2) ** 0.5)

@@ -21,7 +21,9 @@ from ucan_dist.align.starts.axis_search import LEVELS, search_axes
 from ucan_dist.data.split import Sample
 from ucan_dist.device import fast_dtype
 from ucan_dist.numerics.linalg import Spectrum, nearest_rotation
+from ucan_dist.numerics.low_rank import LowRank, Matrix, compact
 from ucan_dist.numerics.neighbours import block_rows, nearest
+from ucan_dist.numerics.principal import MOST_EXACT_RANK, principal_axes, sum_of_squares
 from ucan_dist.numerics.procrustes import pair_weights
 
 
@@ -63,14 +65,21 @@ POLAR_STEPS = 16
 
 
 class PrincipalRows:
-    """A sample's rows, centred, with length 1, and along their principal axes from the strongest down."""
+    """A sample's rows, centred, with length 1, and along their principal axes from the strongest down.
 
-    def __init__(self, sample: Sample) -> None:
+    Of wide rows only the leading axes are kept, which are `axis_count` or else those of `principal_axes`.
+    """
+
+    def __init__(self, sample: Sample, axis_count: int | None = None) -> None:
         self.sample = sample
         self.mean = sample.rows[sample.fitting].mean(0)
-        centred = normalize(sample.rows - self.mean, dim=1)
-        spectrum = Spectrum(centred[sample.fitting].T @ centred[sample.fitting], VARIANCE_FLOOR)
-        self.axes, self.variances = spectrum.vectors.flip(1), spectrum.values.flip(0) / spectrum.values.mean()
+        centred = sample.rows - self.mean
+        self.spread = sum_of_squares(centred[sample.fitting]) / len(centred[sample.fitting])
+        """The mean squared distance of a raw row from the mean."""
+        centred /= centred.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        squares, self.axes = principal_axes(centred[sample.fitting], axis_count)
+        mean_square = sum_of_squares(centred[sample.fitting]) / centred.shape[1] + 1e-12
+        self.variances = (squares / mean_square + VARIANCE_FLOOR) / (1 + VARIANCE_FLOOR)
         self.rows = centred @ self.axes
 
     def best(self, part: slice, count: int) -> Tensor:
@@ -91,7 +100,7 @@ class PrincipalRows:
 class PairedFit:
     """Fits one source's maps on the rows in `part` of its sample. The target gives all of its fitting rows.
 
-    Cross-covariances are (source width, target width), along the principal axes, and are sums over rows. Without
+    Cross-covariances are (source axes, target axes), along the principal axes, and are sums over rows. Without
     `use_pairs`, the fit is as if none were known.
     """
 
@@ -99,7 +108,7 @@ class PairedFit:
         self._source, self._target, self._part = source, target, part
         pairs = source.sample.pairs_with(target.sample, part if use_pairs else slice(0))
         self._source_ends, self._target_ends = (torch.from_numpy(ends).to(source.rows.device) for ends in pairs)
-        self.pair_count, self.width = len(self._source_ends), min(source.rows.shape[1], target.rows.shape[1])
+        self.pair_count, self.width = len(self._source_ends), min(len(source.mean), len(target.mean))
 
     @cached_property
     def _pairs(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -130,6 +139,12 @@ class PairedFit:
             self._target.details[self._target_ends],
         )
         return ((source_details * weights).T @ target + (source * weights).T @ target_details) / 2
+
+    def carried_over(self, other: "PairedFit", cross: Tensor) -> Tensor:
+        """Return a cross-covariance of the `other` fit, which has the same rows on fewer axes, along this one's."""
+        if other._source is self._source:
+            return cross
+        return self._source.axes.T @ other._source.axes @ cross @ (other._target.axes.T @ self._target.axes)
 
     def of_map(self, to_target: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the mean cross-covariance of a raw source row and the raw target row that `to_target` gives."""
@@ -208,7 +223,7 @@ class PairedFit:
         source, target = self._best(count)
         return self._source.rows[source], self._target.rows[target]
 
-    def affine_map(self, cross: Tensor, sharpen: bool) -> tuple[Tensor, Tensor]:
+    def affine_map(self, cross: Tensor, sharpen: bool) -> tuple[Matrix, Tensor]:
         """Return the matrix and the shift that a cross-covariance gives, from raw source rows to raw target rows.
 
         With `sharpen`, the mapped rows stay slightly whitened. That finds the right row more often if the map is
@@ -217,19 +232,20 @@ class PairedFit:
         source, target = self._source, self._target
         source_scale, target_scale = source.variances**-WHITENING, target.variances**-WHITENING
         rotation = _polar(source_scale[:, None] * cross * target_scale)
-        matrix = source.axes * source_scale @ (rotation if sharpen else rotation / target_scale) @ target.axes.T
-        source_rows, target_rows = (side.sample.rows[side.sample.fitting] - side.mean for side in (source, target))
-        spread = (source_rows[: STAGES[0].rows] @ matrix).square().sum(1).mean().clamp(min=1e-30)
-        matrix = matrix * (target_rows.square().sum(1).mean() / spread).sqrt()
+        left = source.axes * source_scale @ (rotation if sharpen else rotation / target_scale)
+        matrix = compact(LowRank(None, left, target.axes.T))
+        source_rows = source.sample.rows[source.sample.fitting][: STAGES[0].rows] - source.mean
+        spread = (source_rows @ matrix).square().sum(1).mean().clamp(min=1e-30)
+        matrix = matrix * (target.spread / spread).sqrt()
         return matrix, target.mean - source.mean @ matrix + self._shift_of_pairs(matrix)
 
-    def _shift_of_pairs(self, matrix: Tensor) -> Tensor:
+    def _shift_of_pairs(self, matrix: Matrix) -> Tensor:
         """Return the shift that the pairs show beyond that of the means, shrunk by James and Stein's rule.
 
         It is not zero if the two domains hold different mixes of things, so that their means are not the same thing.
         """
         if not self.pair_count:
-            return matrix.new_zeros(matrix.shape[1])
+            return torch.zeros_like(self._target.mean)
         source, target, weights = self._source, self._target, self._pairs[2]
         source_rows, target_rows = source.sample.rows[self._source_ends], target.sample.rows[self._target_ends]
         residuals = target_rows - target.mean - (source_rows - source.mean) @ matrix
@@ -273,4 +289,8 @@ def _polar(matrix: Tensor) -> Tensor:
     """Return the polar factor, in which directions that `matrix` lacks stay 0. The narrow side first is cheaper."""
     if len(matrix) > matrix.shape[1]:
         return nearest_rotation(matrix.T, POLAR_STEPS).T
-    return nearest_rotation(matrix, POLAR_STEPS)
+    if len(matrix) <= MOST_EXACT_RANK:
+        return nearest_rotation(matrix, POLAR_STEPS)
+    # For one matrix this large, an eigendecomposition takes a quarter of the time.
+    precise = matrix.double() / matrix.norm().clamp(min=1e-30)
+    return (Spectrum(precise @ precise.T).power(-0.5) @ precise).float()

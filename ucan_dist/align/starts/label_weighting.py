@@ -7,7 +7,6 @@ domains. All of this is linear, so a map is still one matrix and one bias.
 The constants were chosen together on real venues, and checked on the other data sets of docs/results.md.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,7 +18,9 @@ from torch.nn.functional import normalize
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.starts.closed_form import WeightedPair
 from ucan_dist.data.split import UNKNOWN, Sample
-from ucan_dist.numerics.ridge import fewest_rows, ridge_solve
+from ucan_dist.numerics.low_rank import Matrix, plus_product
+from ucan_dist.numerics.principal import spread_rows
+from ucan_dist.numerics.ridge import Ridge, fewest_rows
 
 LEAST_CLASS_ROWS = 5
 """A label gets a direction if this many of the target's training rows have it. Names and spellings get none."""
@@ -115,11 +116,11 @@ class LabelRegression:
     def __init__(self, rows: Tensor, classes: LabelClasses, weights: Tensor) -> None:
         shares = weights / weights.sum().clamp(min=1e-12)
         self.mean = shares @ rows
-        centred = rows - self.mean
-        self.spread_rows = fewest_rows(centred * shares.sqrt()[:, None])
+        self.spread_rows = fewest_rows(spread_rows(rows, shares, self.mean))
         """Rows whose Gram matrix is the covariance. The norm of their product with a matrix is the spread under it."""
-        self.centroids, class_shares, self.trust = classes.centroids(centred, weights)
-        predictor, self.probe = ridge_solve(self.spread_rows, self.centroids, (PREDICTION_RIDGE, PROBE_RIDGE))
+        self.centroids, class_shares, self.trust = classes.centroids(rows - self.mean, weights)
+        self.ridge = Ridge(self.spread_rows)
+        predictor, self.probe = (self.ridge.solve(self.centroids, ridge) for ridge in (PREDICTION_RIDGE, PROBE_RIDGE))
         self.predictor = predictor * class_shares**RARITY_POWER * self.trust
         """(d, classes): the coefficients that predict the classes, each scaled by how much it is to count."""
         between = class_shares * self.centroids.square().sum(0) / self.spread_rows.square().sum().clamp(min=1e-24)
@@ -150,19 +151,18 @@ class TargetWeighting:
     @classmethod
     def fit(cls, regression: LabelRegression, centring: DomainMap, weight: float) -> "TargetWeighting":
         """Return the weighting in which the target's predictions have `weight` times the spread of its rows."""
-        spread_rows = regression.spread_rows
-        (whitened,) = ridge_solve(spread_rows, normalize(regression.centroids, dim=0), (DIRECTION_RIDGE,))
+        spread = regression.spread_rows
+        whitened = regression.ridge.solve(normalize(regression.centroids, dim=0), DIRECTION_RIDGE)
         directions = whitened.T * regression.trust[:, None]
-        predictor = regression.predictor * weight * _ratio(spread_rows, spread_rows @ regression.predictor @ directions)
+        predictor = regression.predictor * weight * _ratio(spread, spread @ regression.predictor @ directions)
 
         def weighted(rows: Tensor) -> Tensor:
             return rows + rows @ predictor @ directions
 
-        (probe,) = ridge_solve(weighted(spread_rows), weighted(regression.centroids.T).T, (PROBE_RIDGE,))
-        probe = normalize(probe, dim=0)
+        probe = normalize(Ridge(weighted(spread)).solve(weighted(regression.centroids.T).T, PROBE_RIDGE), dim=0)
         mean_eigenvalue = probe.shape[1] / len(probe)
-        (inverse,) = ridge_solve(probe.T, probe, (PROBE_DAMPING / mean_eigenvalue,))
-        kept = MEAN_KEPT * weighted(spread_rows).norm() * (weight > 0)
+        inverse = Ridge(probe.T).solve(probe, PROBE_DAMPING / mean_eigenvalue)
+        kept = MEAN_KEPT * weighted(spread).norm() * (weight > 0)
         shift = regression.mean * (kept / regression.mean.norm().clamp(min=1e-12)).clamp(max=1)
         return cls(centring, directions, predictor, shift, probe, inverse.T / mean_eigenvalue)
 
@@ -172,8 +172,13 @@ class TargetWeighting:
 
     def carry(self, start: DomainMap) -> DomainMap:
         """Return a map into the centred target's space, followed by the target's own weighting."""
-        weighted = _followed_by(start, lambda rows: rows + rows @ self.predictor @ self.directions)
-        return replace(weighted, bias=weighted.bias + self.shift)
+
+        def weighted(rows: Tensor) -> Tensor:
+            return rows + rows @ self.predictor @ self.directions
+
+        matrix = plus_product(start.matrix, start.matrix @ self.predictor, self.directions)
+        clusters = start.clusters and replace(start.clusters, shifts=weighted(start.clusters.shifts))
+        return replace(start, matrix=matrix, bias=weighted(start.bias) + self.shift, clusters=clusters)
 
 
 class SourceWeighting:
@@ -198,23 +203,23 @@ class SourceWeighting:
         carried = target.carry(start)
         if not weight:
             return carried
-        regression, spread_rows = self._regression, self._regression.spread_rows
-        predicted, started = spread_rows @ regression.predictor, spread_rows @ start.matrix
-        scale = weight * _ratio(started, predicted @ target.directions)
-        matrix = start.matrix + scale * regression.predictor @ target.directions
-        matrix = matrix + self._probe_correction(matrix)
-        matrix = matrix * _ratio(spread_rows @ carried.matrix, spread_rows @ matrix)
-        return replace(carried, matrix=matrix, bias=carried.bias + regression.mean @ (carried.matrix - matrix))
+        regression, spread = self._regression, self._regression.spread_rows
+        scale = weight * _ratio(spread @ start.matrix, spread @ regression.predictor @ target.directions)
+        matrix = plus_product(start.matrix, scale * regression.predictor, target.directions)
+        matrix = plus_product(matrix, self._probe_correction(matrix), target.probe_inverse)
+        matrix = matrix * _ratio(spread @ carried.matrix, spread @ matrix)
+        bias = carried.bias + (regression.mean @ carried.matrix - regression.mean @ matrix)
+        return replace(carried, matrix=matrix, bias=bias)
 
-    def _probe_correction(self, matrix: Tensor) -> Tensor:
-        """Return a change to `matrix` (d, d) under which the target's label classifiers act like the source's own.
+    def _probe_correction(self, matrix: Matrix) -> Tensor:
+        """Return the change (d, classes) to the target's classifiers under `matrix` that makes them the source's.
 
         Classifiers lean on directions of little variance, so this hardly moves a row, and yet makes them transfer.
         """
         regression, transferred = self._regression, matrix @ self._target.probe
         spreads, own_spreads = ((regression.spread_rows @ side).norm(dim=0) for side in (transferred, regression.probe))
         own = regression.probe * spreads / own_spreads.clamp(min=1e-12)
-        return PROBE_AGREEMENT * ((own - transferred) * regression.trust.sqrt()) @ self._target.probe_inverse
+        return PROBE_AGREEMENT * (own - transferred) * regression.trust.sqrt()
 
 
 def recentred_start(start: DomainMap, pair: WeightedPair, mapped_target: Tensor) -> DomainMap:
@@ -230,12 +235,6 @@ def recentred_start(start: DomainMap, pair: WeightedPair, mapped_target: Tensor)
         lengths = shifted.norm(dim=1).clamp(min=1e-12)
         shift = shift + (target_mean - (source_shares / lengths) @ shifted) * (source_shares @ lengths)
     return replace(start, bias=start.bias + shift)
-
-
-def _followed_by(start: DomainMap, linear: Callable[[Tensor], Tensor]) -> DomainMap:
-    """Return the start followed by a `linear` function of rows."""
-    clusters = start.clusters and replace(start.clusters, shifts=linear(start.clusters.shifts))
-    return replace(start, matrix=linear(start.matrix), bias=linear(start.bias), clusters=clusters)
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:

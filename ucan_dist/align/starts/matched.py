@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.space.folding import after_affine
@@ -27,13 +26,14 @@ from ucan_dist.evaluate.matched import PairRetrieval, PairSearch
 from ucan_dist.evaluate.overlap import Overlap, overlap_by_labels
 from ucan_dist.evaluate.pair import LEAST_ROWS, PairEvaluator
 from ucan_dist.evaluate.selection import choose
+from ucan_dist.numerics.low_rank import Matrix
 from ucan_dist.numerics.neighbours import nearest
+from ucan_dist.numerics.principal import MOST_EXACT_RANK, MOST_SPREAD_ROWS
+from ucan_dist.numerics.procrustes import TESTED_PAIRS, pairs_agree, shared_remainders
+from ucan_dist.numerics.span import in_span
 
 LEAST_PAIRS = 5
 """Fewer pairs have under ten cosines between them, which cannot show that they are right."""
-TESTED_PAIRS, PERMUTATIONS, AGREEMENT_Z = 400, 24, 3.0
-"""The pairs are used if their cosines to one another agree across the domains by three standard deviations more than
-those of shuffled pairs do. The cost grows with the square of the pairs tested, and 400 show even a faint agreement."""
 SIGNIFICANCE_LEVEL = 0.01
 """The p-value under which an ordinary start finds partners better than chance, and so is worth building on."""
 PRIOR_WEIGHTS = (4.0, 1.0, 0.25)
@@ -48,6 +48,8 @@ CLOSENESS_ROWS = 2_000
 """The mean cosine of this many rows to their nearest target rows is known to about 0.003."""
 LEAST_PAIRS_TO_TRAIN, MOST_MRR_TO_TRAIN = 50, 0.9
 """Training is tried by default only if this many validation pairs could show a gain, and the start leaves one."""
+MOST_AXES = 3_072
+"""The most principal axes of a final map. A fit on this many takes about a minute, which grows as their cube."""
 
 
 class _Recipe(NamedTuple):
@@ -96,18 +98,9 @@ def _why_not_matched(source: Sample, target: Sample, align: Align) -> str | None
         is_expected = len(source_ends) or align.start == "matched"
         return f"The start matched was not used, because it needs {LEAST_PAIRS} pairs to fit on." if is_expected else ""
     tested = torch.randperm(len(source_ends), generator=seeded(align.seed))[:TESTED_PAIRS].numpy()
-    if align.start == "matched" or _pairs_agree(source.rows[source_ends[tested]], target.rows[target_ends[tested]]):
+    if align.start == "matched" or pairs_agree(source.rows[source_ends[tested]], target.rows[target_ends[tested]]):
         return None
     return "The pairs were not used, because rows that are alike do not clearly have partners that are alike."
-
-
-def _pairs_agree(source: Tensor, target: Tensor) -> bool:
-    """Return whether the cosines between paired rows correlate across the domains, by Mantel's permutation test."""
-    source, target = (normalize(rows - rows.mean(0), dim=1) for rows in (source, target))
-    source_cosines, target_cosines = ((rows @ rows.T).fill_diagonal_(0) for rows in (source, target))
-    orders = torch.rand(PERMUTATIONS, len(source), generator=seeded(0)).argsort(1).to(source.device)
-    shuffled = torch.stack([(source_cosines * target_cosines[order][:, order]).sum() for order in orders])
-    return bool((source_cosines * target_cosines).sum() > shuffled.mean() + AGREEMENT_Z * shuffled.std())
 
 
 class _MatchedChooser:
@@ -121,9 +114,9 @@ class _MatchedChooser:
         return PrincipalRows(self._target)
 
     @cached_property
-    def _to_raw(self) -> Tensor:
+    def _to_raw(self) -> Matrix:
         """The matrix that takes directions in the aligned space back to the target's raw space."""
-        return torch.linalg.pinv(self._weighted.target_map.matrix)
+        return in_span(torch.linalg.pinv, self._weighted.target_map.matrix)
 
     def choose(self, source: Sample, ordinary: Start | None, forced: bool) -> Start:
         """Return the start matched, unless the `ordinary` one works, and held-out pairs show no gain over it.
@@ -152,11 +145,25 @@ class _MatchedChooser:
                 return replace(incumbent, paired=incumbent.paired or incumbent.guarded)
             sharpen = float(results[best].cosines.median()) < EXACT_COSINE
             trial_works = results[best].p_value < SIGNIFICANCE_LEVEL
+        final_fit = self._on_more_axes(source) or final_fit
         final_cross = self._cross_covariance(final_fit, recipes[best], final_prior)
         if recipes[best].self_learning and trial_works:  # Two runs settle apart, and their mean is better.
-            final_cross = (final_cross + crosses[best]) / 2
+            final_cross = (final_cross + final_fit.carried_over(trial_fit, crosses[best])) / 2
         trial_map = self._centred_map(trial_fit, crosses[best], sharpen)
         return self._with_label_weight(source, [trial_map, self._centred_map(final_fit, final_cross, sharpen)])
+
+    def _on_more_axes(self, source: Sample) -> PairedFit | None:
+        """Return a fit on more than the leading axes of wide rows, if their pairs agree beyond those too."""
+        ends = source.pairs_with(self._target, source.fitting)
+        if max(source.rows.shape[1], self._target.rows.shape[1]) <= MOST_EXACT_RANK:
+            return None
+        paired = [
+            sample.rows[rows[:MOST_SPREAD_ROWS]] for sample, rows in zip((source, self._target), ends, strict=True)
+        ]
+        if shared_remainders(*(rows - rows.mean(0) for rows in paired)) is None:
+            return None
+        count = min(MOST_AXES, max(MOST_EXACT_RANK, len(ends[0])))
+        return PairedFit(PrincipalRows(source, count), PrincipalRows(self._target, count), source.fitting)
 
     def without_pairs(self, source: Sample, ordinary: Start, seed: int) -> Start:
         """Return the start that self-learning reaches for a source of another width that has no useful label.

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ucan_dist.align.space.folding import after_affine
 from ucan_dist.align.starts.choice import choose_starts
@@ -14,7 +13,8 @@ from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.config import Align
 from ucan_dist.data.split import Sample
-from ucan_dist.numerics.linalg import Spectrum
+from ucan_dist.numerics.low_rank import LowRank, Matrix, compact, identity
+from ucan_dist.numerics.principal import kept_directions, principal_axes
 
 
 def choose_at_any_width(
@@ -32,14 +32,17 @@ def choose_at_any_width(
     chosen = choose_starts(projected, target, weighted, align, search_rotations)
     starts = {source.domain: start for source, start in zip(sources, chosen, strict=True)}
     for name, projection in projections.items():
-        starts[name] = starts[name].changed(partial(after_affine, matrix=projection, shift=projection.new_zeros(width)))
+        starts[name] = starts[name].changed(
+            partial(after_affine, matrix=projection, shift=target.rows.new_zeros(width))
+        )
     return starts
 
 
-def _projection(source: Sample, width: int) -> Tensor:
+def _projection(source: Sample, width: int) -> Matrix:
     """Return the matrix (raw width, `width`) that pads rows with zeros, or keeps their strongest principal axes."""
     rows = source.rows[source.fitting]
     if rows.shape[1] < width:
-        return torch.eye(rows.shape[1], width, device=rows.device)
-    axes = Spectrum(rows.T @ rows).vectors[:, -width:]
-    return axes / (rows @ axes).norm(dim=1).mean()  # The starts expect rows of length 1.
+        return identity(rows.shape[1], rows.device, width)
+    axes = principal_axes(rows, min(width, kept_directions(rows.shape[1], width)))[1].flip(1)
+    axes = axes / (rows @ axes).norm(dim=1).mean()  # The starts expect rows of length 1.
+    return compact(LowRank(None, axes, torch.eye(axes.shape[1], width, device=rows.device)))

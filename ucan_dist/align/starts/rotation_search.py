@@ -5,7 +5,7 @@ find the rotation between wide vectors, such as those of words. Either returns a
 much better than its rivals. Otherwise it may be just the luckiest of many wrong ones.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from ucan_dist.align.starts.cluster_matching import VARIANCE_SHARE, Effort, domi
 from ucan_dist.align.starts.random_restarts import PointCloud, search_from_random
 from ucan_dist.data.split import Sample
 from ucan_dist.numerics.linalg import Spectrum
+from ucan_dist.numerics.low_rank import MOST_DENSE_WIDTH, LowRank, Matrix, is_wide
+from ucan_dist.numerics.principal import principal_axes
 
 LEAST_ROWS = 200
 """The search needs this many fitting rows of each domain, which gives a cluster of average size under ten."""
@@ -32,6 +34,8 @@ QUICK_STANDOUT_RATIO = 0.8
 """A quick search has weaker rivals, among which a rotation that is right only in part can stand out too."""
 QUICK, THOROUGH = Effort(beams=4, generations=0), Effort(beams=48, generations=5)
 """On simulated cities of 700 rows or more, the first mostly succeeds, in a tenth of the time."""
+SEARCHED_AXES = MOST_DENSE_WIDTH // 2
+"""The principal axes of each wide domain that the search sees, which is twice as many as it turns."""
 UNRELATED_AXES = 0.15
 """Under this `axes_agreement`, the raw coordinates of two domains have nothing in common. Separately trained vectors
 measure up to 0.07, and real cities from one model 0.45 or more."""
@@ -41,7 +45,7 @@ measure up to 0.07, and real cities from one model 0.45 or more."""
 class RotationResult:
     """The best rotation that the search found."""
 
-    matrix: Tensor
+    matrix: Matrix
     """(d, d), from the source's centred rows to the target's. It may send the directions of least variance to zero."""
     stands_out: bool
     identity_stands_out: bool = False
@@ -57,6 +61,13 @@ def search_rotation(source: Sample, target: Sample, seed: int, may_guess: bool =
     validation rows before they test it. The other is for a guess, which `may_guess` allows if the source's rows lie
     apart from the target's.
     """
+    if is_wide(source.rows.shape[1]):  # The search turns only leading axes, so it runs in the span of both domains'.
+        parts = source.rows[source.training], target.rows[target.fitting]
+        axes = [principal_axes(rows - rows.mean(0), SEARCHED_AXES)[1] for rows in parts]
+        basis = torch.linalg.qr(torch.cat(axes, 1)).Q
+        source, target = (replace(sample, rows=sample.rows @ basis) for sample in (source, target))
+        result = search_rotation(source, target, seed, may_guess)
+        return replace(result, matrix=LowRank(None, basis @ result.matrix, basis.T))
     source_rows, source_weights = _centred(source, source.training)
     target_rows, target_weights = _centred(target, target.fitting)
     views = dict.fromkeys([dominant_directions(target_rows), 0])

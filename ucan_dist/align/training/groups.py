@@ -8,6 +8,7 @@ import torch
 from ucan_dist.align.baselines import JOINT_METHODS
 from ucan_dist.config import Align
 from ucan_dist.device import gpu_memory, memory_scale
+from ucan_dist.numerics.principal import kept_directions
 
 MAX_GROUP_SIZE = 64
 """Stacking shares each call's overhead between models. Past this many, little of it is left to share."""
@@ -28,8 +29,8 @@ def working_memory(device: torch.device | None) -> int:
 
 def group_size(dimension: int, sample_rows: int, memory_bytes: int) -> int:
     """Return how many sources can be fitted together in `memory_bytes`."""
-    # In float32, a source needs about four copies of its sample, and a hundred (d, d) matrices for its starts' folds.
-    source_bytes = 4 * dimension * (4 * sample_rows + 100 * dimension)
+    # In float32, a source needs about four copies of its sample, and a hundred matrices for its starts' folds.
+    source_bytes = 4 * dimension * (4 * sample_rows + 100 * kept_directions(dimension))
     return max(1, min(MAX_GROUP_SIZE, memory_bytes // source_bytes))
 
 

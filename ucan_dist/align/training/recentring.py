@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-import torch
-
 from ucan_dist.align.model import DomainMap
 from ucan_dist.align.starts.closed_form import WeightedPair
-from ucan_dist.numerics.linalg import moments, solve_positive_definite
+from ucan_dist.numerics.principal import spread_rows
+from ucan_dist.numerics.ridge import Ridge
 
 TRUST_PER_ROW = 0.3
 """How fast the source's mean is believed as its rows grow. More closes the gap further, and fits more of its noise."""
@@ -21,14 +20,14 @@ def recentre(domain_map: DomainMap, pair: WeightedPair, target_map: DomainMap) -
     """
     source_shares = pair.source_weights / pair.source_weights.sum()
     target_shares = pair.target_weights / pair.target_weights.sum()
-    target_mean, covariance, _ = moments(target_map(pair.target.rows), target_shares)
-    dimension = len(target_mean)
+    target_rows = target_map(pair.target.rows)
+    target_mean, dimension = target_shares @ target_rows, target_rows.shape[1]
     # Where the target varies much, a gap between the means is mostly sampling error, and is shrunk. Where it is flat,
     # any gap gives the domain away, and is closed in full.
-    variance_scale = TRUST_PER_ROW * len(pair.source.rows) / dimension * covariance.diagonal().mean() + 1e-12
-    identity = torch.eye(dimension, device=covariance.device)
-    shrinkage = solve_positive_definite(covariance / variance_scale + identity, identity)
+    covariance = Ridge(spread_rows(target_rows, target_shares, target_mean))
+    ridge = TRUST_PER_ROW * len(pair.source.rows) / dimension
     for _ in range(ITERATIONS):
-        gap = (target_mean - source_shares @ domain_map(pair.source.rows)) @ shrinkage * dimension**0.5
+        gap = target_mean - source_shares @ domain_map(pair.source.rows)
+        gap = covariance.solve(gap[:, None], ridge)[:, 0] * ridge * dimension**0.5
         domain_map = replace(domain_map, layers=(*domain_map.layers[:-1], domain_map.layers[-1] + gap))
     return domain_map
