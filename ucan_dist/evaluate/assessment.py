@@ -85,13 +85,13 @@ def _assess_stack(
     def queue(source: Sample, evaluator: PairEvaluator, is_aligned: bool) -> ProbePair | None:
         source_map = maps[source.domain] if is_aligned else _identity
         mapped = source_map(evaluator.rows)
-        retrievals = evaluator.retrievals(mapped, tested=is_aligned)
+        retrievals, precisions = evaluator.measured_retrievals(mapped, tested=is_aligned)
         scores = evaluator.label_scores(mapped, retrievals)
-        scores = replace(scores, neighbours=evaluator.neighbours(evaluator.rows, mapped))
+        scores = replace(scores, neighbours=evaluator.neighbours(mapped))
         queued[source.domain, is_aligned] = Assessment(
             scores=scores,
             retrievals=retrievals,
-            precisions=evaluator.precisions(mapped),
+            precisions=precisions,
             kept_aucs=evaluator.kept_aucs(mapped) if len(mapped) else [],
             within=evaluator.precision_within() if is_aligned else None,
         )

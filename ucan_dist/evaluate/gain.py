@@ -17,7 +17,6 @@ from torch.nn.functional import normalize
 
 from ucan_dist.evaluate.estimate import FULL_LABEL_ROWS, Estimate
 from ucan_dist.evaluate.retrieval import K, RetrievalEval
-from ucan_dist.numerics.neighbours import nearest
 from ucan_dist.records import Gain, Measure
 
 UNSEEN_CHANGE = {"precision": 0.5, "recall": 1.5}
@@ -31,6 +30,7 @@ HUB_MARGIN = 1.25
 margin, some simulated intervals held the true gain only 90% of the time."""
 NEXT_ROWS = 4
 """The row that would move up into a query's top K is stood in for by the mean of this many, which is less noisy."""
+RANKS_READ = K + NEXT_ROWS
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,15 @@ class SearchPrecision:
 
 def measure_precision(search: RetrievalEval, query_rows: Tensor, gallery_rows: Tensor) -> SearchPrecision:
     """Return the precision that `search.retrieve` would, with the influence of each row. It makes no host sync."""
-    gallery = normalize(gallery_rows[search.gallery_positions], dim=1)
-    ranked = nearest(query_rows[search.query_positions], gallery, K + NEXT_ROWS)[1]
+    ranked = search.rank(query_rows, gallery_rows, RANKS_READ)
+    return ranking_precision(search, ranked, len(query_rows), len(gallery_rows))
+
+
+def ranking_precision(
+    search: RetrievalEval, ranked: Tensor, query_row_count: int, gallery_row_count: int
+) -> SearchPrecision:
+    """Return the same from a ranking of at least RANKS_READ hits, and the numbers of rows that `rank` was given."""
+    ranked = ranked[:, :RANKS_READ]
     classes, class_count = search.query_classes, len(search.query_counts)
     hits = (search.gallery_classes[ranked] == classes[:, None]).float()
     hits, next_hit = hits[:, :K], hits[:, K:].mean(1, keepdim=True)
@@ -73,12 +80,12 @@ def measure_precision(search: RetrievalEval, query_rows: Tensor, gallery_rows: T
     if_same_label = torch.where(relevant > 1, values * (1 - possible / one_fewer), values - mean)
     by_label.index_add_(0, folds * class_count + classes, weights * if_same_label)
     by_row = by_label.view(QUERY_FOLDS, -1)[:, search.gallery_classes].flatten()
-    by_row.index_add_(0, (folds[:, None] * len(gallery) + ranked[:, :K]).flatten(), losses.flatten())
+    by_row.index_add_(0, (folds[:, None] * len(search.gallery_positions) + ranked[:, :K]).flatten(), losses.flatten())
     by_row = by_row.view(QUERY_FOLDS, -1) - by_row.view(QUERY_FOLDS, -1).mean(1, keepdim=True)
     return SearchPrecision(
         mean,
-        values.new_zeros(len(query_rows)).index_add_(0, search.query_positions, by_query),
-        values.new_zeros(QUERY_FOLDS, len(gallery_rows)).index_add_(1, search.gallery_positions, by_row),
+        values.new_zeros(query_row_count).index_add_(0, search.query_positions, by_query),
+        values.new_zeros(QUERY_FOLDS, gallery_row_count).index_add_(1, search.gallery_positions, by_row),
         search.chance,
         len(classes),
     )

@@ -18,13 +18,13 @@ from torch.nn.functional import normalize
 from ucan_dist.data.split import UNKNOWN, Sample
 from ucan_dist.device import to_device, to_host
 from ucan_dist.evaluate.estimate import Estimate, average_estimates
-from ucan_dist.evaluate.gain import SearchPrecision, measure_precision
+from ucan_dist.evaluate.gain import RANKS_READ, SearchPrecision, ranking_precision
 from ucan_dist.evaluate.label_probes import LabelProbe, ProbeTest, frequent_labels, two_fold_probes
 from ucan_dist.evaluate.matched import PairSearch
 from ucan_dist.evaluate.overlap import Overlap
 from ucan_dist.evaluate.probes import MLP_ROWS, DomainAuc, ProbeFolds, ProbeInputs, ProbePair, probe_domains
 from ucan_dist.evaluate.retrieval import LEAST_GALLERY_ROWS, K, Retrieval, RetrievalEval, first_labels
-from ucan_dist.numerics.neighbours import nearest, neighbours_kept
+from ucan_dist.numerics.neighbours import nearest, own_neighbours, share_kept
 
 RowMap = Callable[[Tensor], Tensor]
 """Any map from one domain's rows (n, d) to rows (n, d) in the shared space."""
@@ -85,6 +85,7 @@ class PairEvaluator:
         self.rows = source.rows[source_held_out]
         self._source, self._target, self._overlap = source, target, overlap
         self._source_held_out, self._target_held_out = source_held_out, target_held_out
+        self._raw_neighbours: dict[int, Tensor] = {}
         searches, transfer_tests = {}, {}
         for column, classes in enumerate(target.classes):
             labels = source.host_labels[source_held_out, column]
@@ -122,9 +123,14 @@ class PairEvaluator:
         """Return the retrieval for each label column that has enough rows. See `RetrievalEval.retrieve`."""
         return [search.retrieve(mapped, self._target.rows, csls, tested) for search in self._searches.values()]
 
-    def precisions(self, mapped: Tensor) -> list[SearchPrecision]:
-        """Return the precision of each of `retrievals`, with what its interval needs."""
-        return [measure_precision(search, mapped, self._target.rows) for search in self._searches.values()]
+    def measured_retrievals(self, mapped: Tensor, tested: bool) -> tuple[list[Retrieval], list[SearchPrecision]]:
+        """Return `retrievals`, and the precision of each with what its interval needs, from one search for both."""
+        retrievals, precisions, target_rows = [], [], self._target.rows
+        for search in self._searches.values():
+            ranked = search.rank(mapped, target_rows, max(search.depth(tested), RANKS_READ))
+            retrievals.append(search.score(ranked, tested))
+            precisions.append(ranking_precision(search, ranked, len(mapped), len(target_rows)))
+        return retrievals, precisions
 
     def precision_within(self) -> Estimate | None:
         """Return the precision of the same queries among the source's other raw rows, as many as the gallery has."""
@@ -166,11 +172,17 @@ class PairEvaluator:
         search = self._pair_search
         return search.retrieve(source_map(search.rows), self._target.rows).reciprocal_rank if search else None
 
-    def neighbours(self, before: Tensor, after: Tensor) -> Estimate | None:
-        """Return the share of each row's nearest source rows that it keeps between two mappings of `rows`."""
-        if len(before) < LEAST_GALLERY_ROWS:
+    def neighbours(self, mapped: Tensor) -> Estimate | None:
+        """Return the share of each row's nearest source rows that it keeps. `mapped` may be only the first rows."""
+        count = len(mapped)
+        if count < LEAST_GALLERY_ROWS:
             return None
-        return Estimate.over_rows(neighbours_kept(normalize(before, dim=1), normalize(after, dim=1)))
+        if count not in self._raw_neighbours:
+            self._raw_neighbours[count] = own_neighbours(normalize(self.rows[:count], dim=1))
+        raw = self._raw_neighbours[count]
+        return Estimate.over_rows(
+            share_kept(raw, raw if mapped is self.rows else own_neighbours(normalize(mapped, dim=1)))
+        )
 
     def counterparts(self, before: Tensor, after: Tensor) -> Estimate | None:
         """Return the share of rows that keep their nearest target row between two mappings of `rows`."""
@@ -180,6 +192,8 @@ class PairEvaluator:
         """Return the share of each row's `k` nearest target rows that is the same under two mappings of `rows`."""
         if len(first) < LEAST_ROWS:
             return None
+        if second is first:
+            return Estimate.over_rows(first.new_ones(len(first)))
         first_hits, second_hits = (nearest(rows, self._target.rows, k)[1] for rows in (first, second))
         return Estimate.over_rows((first_hits[:, :, None] == second_hits[:, None, :]).any(2).float().mean(1))
 

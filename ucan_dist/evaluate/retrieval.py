@@ -108,16 +108,29 @@ class RetrievalEval:
 
         With `tested`, also test whether it is better than chance. That reads the top third of each ranking.
         """
+        return self.score(self.rank(query_rows, gallery_rows, self.depth(tested), csls), tested)
+
+    def depth(self, tested: bool) -> int:
+        """Return how far down each ranking `score` reads."""
+        return min(max(K, len(self.gallery_positions) // 3), MOST_RANKS) if tested and self._can_test else K
+
+    @property
+    def _can_test(self) -> bool:
+        return len(self.query_counts) > 2
+
+    def rank(self, query_rows: Tensor, gallery_rows: Tensor, depth: int, csls: bool = False) -> Tensor:
+        """Return each query's best hits (queries, depth), as positions in the gallery."""
         query_rows, gallery = normalize(query_rows, dim=1), normalize(gallery_rows[self.gallery_positions], dim=1)
         penalty = hub_penalty(gallery, query_rows) if csls else None
-        tested = tested and len(self.query_counts) > 2
-        depth = min(max(K, len(gallery) // 3), MOST_RANKS) if tested else K
-        ranked = nearest(query_rows[self.query_positions], gallery, depth, penalty)[1]
+        return nearest(query_rows[self.query_positions], gallery, depth, penalty)[1]
+
+    def score(self, ranked: Tensor, tested: bool) -> Retrieval:
+        """Return what `retrieve` does, from a ranking of at least `depth(tested)` hits."""
         hits = self.gallery_classes[ranked[:, :K]] == self.query_classes[:, None]
         shares = hits.sum(1) / self.gallery_counts[self.query_classes].clamp(max=K)
         hit_rates = torch.stack([hits[:, :k].any(1) for k in (1, 5, 10)]).float().mean(1)
         retrieval = Retrieval(Estimate(shares, torch.from_numpy(self.weights)), self.chance, hit_rates)
-        return self._tested(retrieval, ranked) if tested else retrieval
+        return self._tested(retrieval, ranked[:, : self.depth(tested)]) if tested and self._can_test else retrieval
 
     def _tested(self, retrieval: Retrieval, ranked: Tensor) -> Retrieval:
         """Return `retrieval` with the results of two significance tests on the rankings (queries, ranks).

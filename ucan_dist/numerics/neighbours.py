@@ -149,12 +149,20 @@ def _top_values(scores: Tensor, k: int) -> Tensor:
     return _top_k(scores, k)[0]
 
 
+def own_neighbours(rows: Tensor, k: int = 10) -> Tensor:
+    """Return the positions (n, k + 1) of each unit row's k nearest other rows, and its own, which it finds too."""
+    return nearest(rows, rows, k + 1)[1]
+
+
+def share_kept(old: Tensor, new: Tensor) -> Tensor:
+    """Return, for each row, the share of its `own_neighbours` in `old` that are also in `new`."""
+    num_shared = (old[:, :, None] == new[:, None, :]).any(2).sum(1) - 1
+    return num_shared.clamp(min=0) / (old.shape[1] - 1)
+
+
 def neighbours_kept(before: Tensor, after: Tensor, k: int = 10) -> Tensor:
     """Return, for each row, the share of its k nearest neighbours in `before` that still are so in `after`.
 
     Both hold the same unit rows (n, d), before and after a map.
     """
-    k = min(k, len(before) - 1)
-    old, new = (nearest(rows, rows, k + 1)[1] for rows in (before, after))  # Each row also finds itself.
-    num_shared = (old[:, :, None] == new[:, None, :]).any(2).sum(1) - 1
-    return num_shared.clamp(min=0) / k
+    return share_kept(own_neighbours(before, k), own_neighbours(after, k))

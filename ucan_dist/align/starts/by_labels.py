@@ -1,7 +1,7 @@
 """Choosing a source's start, its pull and its label weight by how well they retrieve the labels of held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ucan_dist.align.starts.candidate_fitting import CandidateFitter, FitRequest, Purpose
 from ucan_dist.align.starts.candidates import (
@@ -10,6 +10,7 @@ from ucan_dist.align.starts.candidates import (
     SourceState,
 )
 from ucan_dist.align.starts.cross_validation import Candidate, CrossValidator, cross_validate
+from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.evaluate.label_probes import is_above_chance
 from ucan_dist.evaluate.pair import Scores
 from ucan_dist.evaluate.selection import choose, clearly_beats, does_harm
@@ -18,6 +19,20 @@ SIGNIFICANCE_LEVEL = 0.01
 """The p-value under which a start is better than chance. The verdict tests the result again, and more strictly."""
 MOST_CHANCE = 0.95
 """A label that nearly every target row has too, such as a placeholder, says nothing about where a row belongs."""
+
+
+@dataclass
+class _Entry:
+    """One of a source's candidate starts, and what cross-validation has shown of it."""
+
+    name: str
+    candidate: Candidate
+    tested: bool = False
+    """Whether its retrievals are tested against chance."""
+    scores: Scores = field(default_factory=Scores)
+    beats_chance: bool = False
+    is_informative: bool = False
+    """Whether the labels say anything about where the source's rows belong, under this start."""
 
 
 def choose_by_labels(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
@@ -37,29 +52,54 @@ def choose_by_labels(fitter: CandidateFitter, states: Sequence[SourceState]) -> 
         for fold in validator.folds
     ]
     maps = iter(fitter.fit(requests, Purpose.COMPARISON))  # They are taken in the order of the requests.
-    entries: list[list[tuple[str, Candidate]]] = []
+    entries: list[list[_Entry]] = []
     for state, validator in labelled:
         plain = {name: Candidate(validator, [next(maps) for _ in validator.folds]) for name in state.candidates}
-        entries.append(list(plain.items()))
+        entries.append([_Entry(name, candidate) for name, candidate in plain.items()])
         # Faint labels may show only once they are weighted, and this start is the one that they usually choose.
         if "anchored" in plain and (weight := fitter.weighted.weights_for(state.sample)[0]):
-            entries[-1].append(("anchored", replace(plain["anchored"], weight=weight)))
-    results = iter(cross_validate([candidate for group in entries for _, candidate in group], tested=True))
+            entries[-1].append(_Entry("anchored", plain["anchored"].with_weight(weight)))
+
+    # A rotating start must itself beat chance. If one does, that is all there is to know, and the rest need no test.
+    for group in entries:
+        rotates = any(entry.name in ROTATING_STARTS for entry in group)
+        for entry in group:
+            entry.tested = entry.name in ROTATING_STARTS or not rotates
+    _score([entry for group in entries for entry in group], fitter.weighted)
+    untested = [entry for group in entries if not _labels_show(group) for entry in group if not entry.tested]
+    for entry in untested:
+        entry.tested = True
+    _score(untested, fitter.weighted)
+
     for (state, _), group in zip(labelled, entries, strict=True):
-        usable, is_informative = [], False
-        for name, candidate in group:
-            scores, retrievals = next(results)
-            p_values = [retrieval.p_value for retrieval in retrievals]
-            beats_chance = any(p_value is not None and p_value < SIGNIFICANCE_LEVEL for p_value in p_values)
-            # If most labels are null, too few rows are left to search, and the target's classifier shows more.
-            beats_chance |= bool(candidate.weight) and is_above_chance(scores.transfer) and fitter.weighted.labels_show
-            # A source with a single label has no p-value, but the label does say where in the target it belongs.
-            is_informative |= beats_chance or (None in p_values and scores.chance < MOST_CHANCE)
-            if beats_chance or name not in ROTATING_STARTS or state.forced:
-                usable.append((name, candidate.weight, scores))
-        if is_informative:
-            state.winner, state.labels_are_informative = _best_by_labels(state, usable), True
-            state.compared = next(candidate for name, candidate in group if name == state.winner)
+        if _labels_show(group):
+            usable = [
+                entry for entry in group if entry.beats_chance or entry.name not in ROTATING_STARTS or state.forced
+            ]
+            state.winner = _best_by_labels(
+                state, [(entry.name, entry.candidate.weight, entry.scores) for entry in usable]
+            )
+            # The weighted start comes last, and is the one that the choice of a pull begins from.
+            winner = next(entry for entry in reversed(group) if entry.name == state.winner)
+            state.compared = replace(winner.candidate, scores=replace(winner.scores, domain_auc=None))
+            state.labels_are_informative = True
+
+
+def _score(entries: Sequence[_Entry], weighted: WeightedTarget) -> None:
+    """Cross-validate the entries, and fill in what that shows."""
+    results = cross_validate([entry.candidate for entry in entries], [entry.tested for entry in entries], probed=True)
+    for entry, (scores, retrievals) in zip(entries, results, strict=True):
+        p_values = [retrieval.p_value for retrieval in retrievals if entry.tested]
+        entry.scores = scores
+        entry.beats_chance = any(p_value is not None and p_value < SIGNIFICANCE_LEVEL for p_value in p_values)
+        # If most labels are null, too few rows are left to search, and the target's classifier shows more.
+        entry.beats_chance |= bool(entry.candidate.weight) and is_above_chance(scores.transfer) and weighted.labels_show
+        # A source with a single label has no p-value, but the label does say where in the target it belongs.
+        entry.is_informative = entry.beats_chance or (None in p_values and scores.chance < MOST_CHANCE)
+
+
+def _labels_show(entries: Sequence[_Entry]) -> bool:
+    return any(entry.is_informative for entry in entries)
 
 
 def choose_pulls(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
@@ -73,10 +113,11 @@ def choose_pulls(fitter: CandidateFitter, states: Sequence[SourceState]) -> None
     ]
     maps, groups = iter(fitter.fit(requests, Purpose.COMPARISON)), []
     for state, winner in compared:
-        first = replace(winner, weight=fitter.weighted.weights_for(state.sample)[0])
-        groups.append([first, *(replace(first, fold_maps=[next(maps) for _ in first.fold_maps]) for _ in PULLS[1:])])
-    for (state, _), group, best in zip(compared, groups, _best_of_each(groups), strict=True):
-        state.pull, state.compared = PULLS[best], group[best]
+        first = winner.with_weight(fitter.weighted.weights_for(state.sample)[0])
+        others = (Candidate(first.validator, [next(maps) for _ in first.fold_maps], first.weight) for _ in PULLS[1:])
+        groups.append([first, *others])
+    for (state, _), (index, best) in zip(compared, _best_of_each(groups), strict=True):
+        state.pull, state.compared = PULLS[index], best
 
 
 def choose_weights(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
@@ -87,9 +128,9 @@ def choose_weights(fitter: CandidateFitter, states: Sequence[SourceState]) -> No
         state.label_weight = weights[-1]
         if state.compared and len(weights) > 1:
             compared.append(state)
-            groups.append([replace(state.compared, weight=weight) for weight in weights])
-    for state, group, best in zip(compared, groups, _best_of_each(groups), strict=True):
-        state.label_weight = group[best].weight
+            groups.append([state.compared.with_weight(weight) for weight in weights])
+    for state, (_, best) in zip(compared, _best_of_each(groups), strict=True):
+        state.label_weight = best.weight
 
 
 def _best_by_labels(state: SourceState, usable: Sequence[tuple[str, float, Scores]]) -> str:
@@ -115,7 +156,12 @@ def _best_by_labels(state: SourceState, usable: Sequence[tuple[str, float, Score
     return best
 
 
-def _best_of_each(groups: Sequence[Sequence[Candidate]]) -> list[int]:
-    """Return the index of the best candidate in each group, or of its first if all may do harm."""
-    results = iter(cross_validate([candidate for group in groups for candidate in group]))
-    return [choose([next(results)[0] for _ in group]) or 0 for group in groups]
+def _best_of_each(groups: Sequence[Sequence[Candidate]]) -> list[tuple[int, Candidate]]:
+    """Return the index of each group's best candidate, or 0 if all may do harm, and that candidate with its scores."""
+    results = iter(cross_validate([candidate for group in groups for candidate in group if not candidate.scores]))
+    winners = []
+    for group in groups:
+        scores = [candidate.scores or next(results)[0] for candidate in group]
+        best = choose(scores) or 0
+        winners.append((best, replace(group[best], scores=scores[best])))
+    return winners

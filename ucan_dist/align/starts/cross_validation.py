@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import torch
 
@@ -30,6 +31,12 @@ class Candidate:
     validator: "CrossValidator"
     fold_maps: Sequence[DomainMap]
     weight: float = 0
+    scores: Scores | None = None
+    """Its scores without the domain probe, if it has been cross-validated already."""
+
+    def with_weight(self, weight: float) -> "Candidate":
+        """Return the same start with this label weight."""
+        return self if weight == self.weight else Candidate(self.validator, self.fold_maps, weight)
 
 
 class CrossValidator:
@@ -48,8 +55,10 @@ class CrossValidator:
             [WeightedPair.from_overlap(source, mapped_target.sample, overlap, fold) for fold in folds]
         )
 
-    def queue(self, candidate: Candidate, tested: bool) -> tuple[Scores, list[Retrieval], ProbePair | None]:
-        """Return a candidate's scores while they are still on the device, with what `tested` asks for."""
+    def queue(
+        self, candidate: Candidate, tested: bool, probed: bool
+    ) -> tuple[Scores, list[Retrieval], ProbePair | None]:
+        """Return a candidate's scores while they are still on the device, and what its domain probe needs."""
         starts, evaluator = candidate.fold_maps, self.evaluator
         maps = [weigh(start, candidate.weight) for weigh, start in zip(self._weighers, starts, strict=True)]
         out_of_fold = torch.cat([fit(self._source.rows[fold]) for fit, fold in zip(maps, self.folds, strict=True)])
@@ -57,24 +66,27 @@ class CrossValidator:
         first, *second = (fit(rows) for fit in maps[:2])
         scores = replace(
             evaluator.label_scores(out_of_fold, retrievals),
-            neighbours=evaluator.neighbours(rows, first),
+            neighbours=evaluator.neighbours(first),
             stability=evaluator.stability(first, second[0]) if second else None,
         )
         if self._paired and candidate.weight:
             scores = replace(scores, counterparts=evaluator.counterparts(self._target.carry(starts[0])(rows), first))
-        return scores, retrievals, evaluator.probe_inputs(out_of_fold) if tested else None
+        return scores, retrievals, evaluator.probe_inputs(out_of_fold) if probed else None
 
 
-def cross_validate(candidates: Sequence[Candidate], tested: bool = False) -> list[tuple[Scores, list[Retrieval]]]:
+def cross_validate(
+    candidates: Sequence[Candidate], tested: Sequence[bool] = (), probed: bool = False
+) -> list[tuple[Scores, list[Retrieval]]]:
     """Return each candidate's scores and retrievals. The candidates of many sources wait for the device only once.
 
-    With `tested`, the retrievals are tested against chance, and the scores include the linear domain probe.
+    `tested` says of each candidate whether to test its retrievals against chance, which costs more than the rest of
+    its scores. With `probed`, the scores include the linear domain probe.
     """
     queued: list[tuple[Scores, list[Retrieval]]] = []
 
     def probe_inputs() -> Iterator[ProbePair | None]:  # The probes take their rows a stack at a time, to bound memory.
-        for candidate in candidates:
-            scores, retrievals, inputs = candidate.validator.queue(candidate, tested)
+        for candidate, is_tested in zip_longest(candidates, tested, fillvalue=False):
+            scores, retrievals, inputs = candidate.validator.queue(candidate, is_tested, probed)
             queued.append((scores, retrievals))
             yield inputs
 

@@ -64,13 +64,17 @@ class Validator:
 
     def _queue_scores(self, name: str, domain_map: DomainMap, mapped: Tensor, final: bool) -> Scores:
         evaluator, start = self._evaluator(name), self._starts[name]
-        started, untrained = ((fit.final if final else fit.trial)(evaluator.rows) for fit in (start, start.untrained))
-        started = started if domain_map.layers else untrained
+        started = untrained = mapped  # A map without a generator is the untrained start itself.
+        if domain_map.layers:
+            started, untrained = (
+                (fit.final if final else fit.trial)(evaluator.rows) for fit in (start, start.untrained)
+            )
+        compared = mapped[:STRUCTURE_ROWS]
         needs_evidence = start.guarded and self._guard and bool(domain_map.layers)
         return replace(
             evaluator.label_scores(mapped),
-            neighbours=evaluator.neighbours(evaluator.rows, mapped),
-            stability=evaluator.stability(untrained[:STRUCTURE_ROWS], mapped[:STRUCTURE_ROWS]),
+            neighbours=evaluator.neighbours(mapped),
+            stability=evaluator.stability(untrained[:STRUCTURE_ROWS] if domain_map.layers else compared, compared),
             counterparts=evaluator.counterparts(started, mapped) if start.paired and not evaluator.has_pairs else None,
             pair_mrr=evaluator.pair_mrr(domain_map),
             may_harm=needs_evidence and not self._reshapes_safely(started, mapped),
