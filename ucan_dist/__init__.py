@@ -1,7 +1,8 @@
 """Remove a nuisance feature, such as city or language, from embeddings, and search across it.
 
 `fit` aligns arrays in memory, `run` takes input files through the whole pipeline on Ray, and `load` opens a release
-for search. `measure`, `audit` and `embed` are the Python forms of the commands with those names.
+for search. `measure`, `audit` and `embed` are the Python forms of the commands with those names. `Aligner` is `fit`
+as a scikit-learn transformer, and `integrate` is `fit` for an AnnData.
 """
 
 import importlib
@@ -16,10 +17,13 @@ if TYPE_CHECKING:
     from ucan_dist.apps.audit import audit
     from ucan_dist.apps.embed import embed
     from ucan_dist.apps.measure import measure
+    from ucan_dist.estimator import Aligner
     from ucan_dist.release.query.answer import FailedAlignmentWarning, Hit
     from ucan_dist.release.query.opened import Release
+    from ucan_dist.single_cell import integrate
 
 __all__ = [
+    "Aligner",
     "Alignment",
     "Config",
     "FailedAlignmentWarning",
@@ -32,20 +36,28 @@ __all__ = [
     "audit",
     "embed",
     "fit",
+    "integrate",
     "load",
     "measure",
     "run",
 ]
 
 _MODULE_OF_LAZY_NAME = {
+    "Aligner": "estimator",
     "Alignment": "align.model",
     "FailedAlignmentWarning": "release.query.answer",
     "Hit": "release.query.answer",
     "Release": "release.query.opened",
     "audit": "apps.audit",
     "embed": "apps.embed",
+    "integrate": "single_cell",
     "measure": "apps.measure",
 }
+
+
+def __dir__() -> list[str]:
+    """List the public names that are not imported yet too, so that a notebook can complete them."""
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,6 +86,15 @@ def fit(
         queries=queries,
         ids=ids,
     )
+
+
+def warn_of_failures(alignment: Alignment, summary: str) -> None:
+    """Warn of each failed domain, for callers that return only vectors. `summary` says where the verdicts are."""
+    from ucan_dist.release.query.answer import FailedAlignmentWarning
+
+    for name, report in alignment.domains.items():
+        if report.verdict == "failed":
+            warnings.warn(FailedAlignmentWarning(name, summary), stacklevel=3)
 
 
 def run(

@@ -19,12 +19,13 @@ class Hit(NamedTuple):
 class FailedAlignmentWarning(UserWarning):
     """An answer depends on a domain whose verdict is `failed`. The attribute `domain` names it."""
 
-    def __init__(self, domain: str) -> None:
+    def __init__(self, domain: str, report: str = "ucan report") -> None:
+        """`report` is the command or the expression that gives the verdict's reason."""
         super().__init__(domain)
-        self.domain = domain
+        self.domain, self._report = domain, report
 
     def __str__(self) -> str:
-        return f"The alignment of {self.domain} failed its test. See `ucan report`."
+        return f"The alignment of {self.domain} failed its test. See `{self._report}`."
 
 
 class Answer(NamedTuple):
