@@ -5,6 +5,7 @@ scikit-learn's `KMeans` takes 2.5 times as long (`benchmarks/measure.py librarie
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -20,16 +21,22 @@ def assign(rows: Tensor, centres: Tensor) -> Tensor:
     """
     device, dtype = centres.device, fast_dtype(centres.device)
     columns = centres.T.to(dtype).contiguous()
-    indices = torch.arange(len(centres), dtype=torch.int32, device=device)
-    index_mask = (1 << len(centres).bit_length()) - 1
-    assignments = []
-    for block in rows.split(block_rows(4 * len(centres), device)):
-        # `amax` is many times cheaper than `argmax`. Adding 2 makes the cosines positive, and positive floats order as
-        # their bits do. So each centre's index can ride in the lowest bits of its score, and be read off the maximum.
-        bits = (block.to(device, dtype) @ columns).float().add_(2).view(torch.int32)
-        best = bits.bitwise_and_(~index_mask).bitwise_or_(indices).amax(1)
-        assignments.append(best.bitwise_and_(index_mask))
-    return torch.cat(assignments).long()
+    blocks = rows.split(block_rows(2 * len(centres), device))
+    return torch.cat([_argmax(block.to(device, dtype) @ columns) for block in blocks])
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """Return `scores.argmax(1)`. On a CPU it is NumPy's, which has vector instructions and is ten times as fast."""
+    if not scores.is_cpu:
+        return scores.argmax(1)
+    if scores.dtype != torch.bfloat16:
+        return torch.from_numpy(scores.detach().numpy().argmax(1))
+    # NumPy has no bfloat16. As integers, the bits of positive floats are in order, and those of negative ones reversed.
+    bits = scores.detach().view(torch.int16).numpy()
+    best = bits.argmax(1)
+    all_negative = bits[np.arange(len(best)), best] < 0
+    best[all_negative] = bits[all_negative].argmin(1)
+    return torch.from_numpy(best)
 
 
 def k_means(rows: Tensor, count: int, steps: int, seed: int = 0) -> Tensor:
@@ -41,10 +48,11 @@ def k_means_of_each(problems: Sequence[tuple[Tensor, int, int]], steps: int) -> 
     """Return `k_means` for each (rows, count, seed). Their random draws reach the device in one copy."""
     draws = [torch.randperm(len(rows), generator=seeded(seed))[:count] for rows, count, seed in problems]
     draws = to_device(draws, problems[0][0].device)
-    return [_iterate(rows, rows[drawn], steps) for (rows, _, _), drawn in zip(problems, draws, strict=True)]
+    return [refine_centres(rows, rows[drawn], steps) for (rows, _, _), drawn in zip(problems, draws, strict=True)]
 
 
-def _iterate(rows: Tensor, centres: Tensor, steps: int) -> Tensor:
+def refine_centres(rows: Tensor, centres: Tensor, steps: int) -> Tensor:
+    """Return the unit `centres` after `steps` more iterations on `rows`."""
     for _ in range(steps):
         # The trace of the old centre keeps one that has lost all its rows where it is.
         sums = (1e-6 * centres).index_add_(0, assign(rows, centres), rows)
