@@ -13,10 +13,11 @@ import pyarrow as pa
 from ucan_dist.config import Index
 from ucan_dist.device import plain_torch
 from ucan_dist.errors import InputError
-from ucan_dist.index.encoding import filled_index
+from ucan_dist.index.encoding import filled_index, residual_range
 from ucan_dist.index.factory import write_from_factory
+from ucan_dist.index.hubs import hub_penalties
 from ucan_dist.index.library import index_width, new_index, zero_padded
-from ucan_dist.index.products import TRAINING_ROWS_PER_LIST, Offload, Partition, hub_penalties, partition_rows, run_here
+from ucan_dist.index.products import TRAINING_ROWS_PER_LIST, Offload, Partition, partition_rows, run_here
 from ucan_dist.index.readback import read_back
 from ucan_dist.index.recall import Calibration, Tuning
 from ucan_dist.index.row_files import row_files
@@ -63,10 +64,11 @@ def _write_index(
     A hub is a row that is near to very many queries. CSLS (Conneau et al. 2018) lowers its score by a penalty. With
     `csls`, that penalty becomes one more coordinate of the row, so that FAISS ranks by the corrected score itself.
     """
-    dimension = rows.shape[1]
+    dimension, is_exact = rows.shape[1], len(rows) <= max(settings.exact_rows, MIN_LISTS * TRAINING_ROWS_PER_LIST)
+    partition = None if is_exact or settings.factory else partition_rows(rows, list_count(len(rows)), offload)
     if csls:
-        rows, others = _with_hub_penalty(rows, others, offload)
-    if len(rows) <= max(settings.exact_rows, MIN_LISTS * TRAINING_ROWS_PER_LIST):
+        rows, others = _with_hub_penalty(rows, others, partition, offload)
+    if is_exact:
         index = new_index(rows.shape[1], "Flat")
         index.add(rows)
         faiss.write_index(index, str(path))
@@ -83,28 +85,33 @@ def _write_index(
                 f"and index.recall is {settings.recall}. Change one of them."
             )
         return settings.factory, tuning
-    partition = partition_rows(rows, dimension, list_count(len(rows)), offload)
-    codec = _choose_codec(rows, dimension, partition, calibration)
-    faiss.write_index(filled_index(rows, dimension, partition, codec), str(path))
+    assert partition
+    ends = residual_range(rows, partition)
+    codec = _choose_codec(rows, dimension, partition, ends, calibration)
+    faiss.write_index(filled_index(rows, dimension, partition, codec, ends), str(path))
     tuning = calibration.tune(read_back(path, rows), calibration.lists_needed(partition))
     return f"IVF{len(partition.centroids)},{codec}", tuning
 
 
-def _with_hub_penalty(rows: np.ndarray, others: np.ndarray, offload: Offload) -> tuple[np.ndarray, np.ndarray]:
+def _with_hub_penalty(
+    rows: np.ndarray, others: np.ndarray, partition: Partition | None, offload: Offload
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows with their hub penalty as one more coordinate, and the other domains' rows with -1 there."""
     dimension = rows.shape[1]
     wide_rows, wide_others = (zero_padded(part, index_width(dimension, csls=True)) for part in (rows, others))
     if len(others):
-        wide_rows[:, dimension], wide_others[:, dimension] = hub_penalties(rows, others, offload), -1
+        wide_rows[:, dimension], wide_others[:, dimension] = hub_penalties(rows, others, partition, offload), -1
     return wide_rows, wide_others
 
 
-def _choose_codec(rows: np.ndarray, dimension: int, partition: Partition, calibration: Calibration) -> str:
+def _choose_codec(
+    rows: np.ndarray, dimension: int, partition: Partition, ends: np.ndarray, calibration: Calibration
+) -> str:
     """Return the smallest codec that is precise enough. Only the rows that the test reads are encoded for it."""
     tested = calibration.tested_rows()
     tested_rows, their_partition = rows[tested], partition._replace(lists=partition.lists[tested])
     for codec in CODECS[:-1]:
-        trial = Searcher(filled_index(tested_rows, dimension, their_partition, codec), 0, 0, None)
+        trial = Searcher(filled_index(tested_rows, dimension, their_partition, codec, ends), 0, 0, None)
         if calibration.is_precise_enough(lambda wanted: trial.vectors(tested.searchsorted(wanted))):  # noqa: B023
             return codec
     return CODECS[-1]

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ucan_dist.device import host_tensor, seeded
+from ucan_dist.index.exact import ExactSearch, search_exactly
 from ucan_dist.index.library import max_effort
-from ucan_dist.index.products import ExactSearch, Offload, Partition, search_exactly
+from ucan_dist.index.products import Offload, Partition
 from ucan_dist.index.searcher import (
     MAX_EVIDENCE,
     MEASURED_K,
@@ -118,7 +119,7 @@ class Calibration:
         centroids, lists = host_tensor(partition.centroids), host_tensor(partition.lists)
         needed, share = [], 1 - 0.6 * (1 - self._target)  # The rest of the allowed misses is left to the codes.
         for query_set in self._plain:
-            scores = query_set.queries @ centroids.T
+            scores = query_set.queries[:, : self._dimension] @ centroids.T
             neighbours_lists = scores.gather(1, lists[query_set.best[:, :MEASURED_K]])
             ranks = (scores[:, None] > neighbours_lists[:, :, None]).sum(2)
             needed.append(int(ranks.float().quantile(share)) + 1)

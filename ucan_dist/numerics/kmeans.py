@@ -5,13 +5,13 @@ scikit-learn's `KMeans` takes 2.5 times as long (`benchmarks/measure.py librarie
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from ucan_dist.device import fast_dtype, seeded, to_device
 from ucan_dist.numerics.neighbours import block_rows
+from ucan_dist.numerics.ordering import argmax
 
 
 def assign(rows: Tensor, centres: Tensor) -> Tensor:
@@ -21,22 +21,8 @@ def assign(rows: Tensor, centres: Tensor) -> Tensor:
     """
     device, dtype = centres.device, fast_dtype(centres.device)
     columns = centres.T.to(dtype).contiguous()
-    blocks = rows.split(block_rows(2 * len(centres), device))
-    return torch.cat([_argmax(block.to(device, dtype) @ columns) for block in blocks])
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    """Return `scores.argmax(1)`. On a CPU it is NumPy's, which has vector instructions and is ten times as fast."""
-    if not scores.is_cpu:
-        return scores.argmax(1)
-    if scores.dtype != torch.bfloat16:
-        return torch.from_numpy(scores.detach().numpy().argmax(1))
-    # NumPy has no bfloat16. As integers, the bits of positive floats are in order, and those of negative ones reversed.
-    bits = scores.detach().view(torch.int16).numpy()
-    best = bits.argmax(1)
-    all_negative = bits[np.arange(len(best)), best] < 0
-    best[all_negative] = bits[all_negative].argmin(1)
-    return torch.from_numpy(best)
+    blocks = rows.split(block_rows(4 * len(centres), device))
+    return torch.cat([argmax(block.to(device, dtype) @ columns) for block in blocks])
 
 
 def k_means(rows: Tensor, count: int, steps: int, seed: int = 0) -> Tensor:

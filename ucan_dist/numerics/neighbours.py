@@ -19,7 +19,7 @@ GPU_BLOCKS = 16
 MIN_BLOCK_ROWS = 32
 """A matrix product with fewer rows than this makes poor use of each pass over the other matrix."""
 MIN_GROUP_SIZE, MAX_GROUP_SIZE = 4, 32
-"""For `_top_k`. Smaller groups save too little to pay for a second pass, and larger ones make that pass long."""
+"""For `top_k`. Smaller groups save too little to pay for a second pass, and larger ones make that pass long."""
 GROUPS_PER_HIT, LEAST_GROUPS = 4, 64
 """For `_top_k_on_cpu`. With four groups for each hit, about 1.15 k scores pass the threshold. Fewer than 64 groups
 would not fill the vector registers."""
@@ -66,7 +66,7 @@ def nearest(queries: Tensor, rows: Tensor, k: int, penalty: Tensor | None = None
         scores = inner_products(block, rows)
         if penalty is not None:
             scores -= penalty
-        block_scores, block_indices = _top_k(scores, min(k, len(rows)))
+        block_scores, block_indices = top_k(scores, min(k, len(rows)))
         top_scores.append(block_scores)
         top_indices.append(block_indices)
     return torch.cat(top_scores), torch.cat(top_indices)
@@ -82,7 +82,7 @@ def nearest_scores(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(of_first), torch.stack(of_second).amax(0)
 
 
-def _top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return `scores.topk(k, dim=1)`, faster.
 
     A maximum is many times cheaper than `topk`. So the columns are put in groups, and only the k groups with the
@@ -136,17 +136,17 @@ def hub_penalty(rows: Tensor, queries: Tensor) -> Tensor:
     """
     blocks = rows.split(block_rows(len(queries), rows.device))
     k = min(CSLS_NEIGHBOURS, len(queries))
-    return torch.cat([_top_values(inner_products(block, queries), k).float().mean(1) for block in blocks]) / 2
+    return torch.cat([mean_of_top(inner_products(block, queries), k) for block in blocks]) / 2
 
 
-def _top_values(scores: Tensor, k: int) -> Tensor:
-    """Return the k highest scores of each row, in any order."""
+def mean_of_top(scores: Tensor, k: int) -> Tensor:
+    """Return the mean of the k highest scores of each row, as float32."""
     if scores.dtype == torch.bfloat16 and scores.device.type == "cpu" and k and len(scores):
         # Positive floats order as their bits do, and NumPy selects among 16-bit integers three times as fast.
         bits = np.partition(scores.view(torch.int16).numpy(), -k, axis=1)[:, -k:]
         if bits.min() >= 0:
-            return torch.from_numpy(bits.copy()).view(torch.bfloat16)
-    return _top_k(scores, k)[0]
+            return torch.from_numpy(bits.copy()).view(torch.bfloat16).float().mean(1)
+    return top_k(scores, k)[0].float().mean(1)
 
 
 def own_neighbours(rows: Tensor, k: int = 10) -> Tensor:
