@@ -1,16 +1,20 @@
-"""With seven or more sources, the others are spared the rotation search if it fails on all of the three largest.
+"""With seven or more sources, the others are spared a search that was in vain for all of the three largest.
 
-The decision is the fit plan's, which `fit` and the pipeline share. The search itself takes seconds for each source, so
-here its outcome is given.
+The decisions are the fit plan's, which `fit` and the pipeline share. The searches take seconds for each source, so here
+their outcomes are given.
 """
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ucan_dist
+from ucan_dist.align.training.objective import RungResult
 from ucan_dist.align.training.pair_fitter import FittedStarts, PairFitter
+from ucan_dist.align.training.plan import StartSummary, run_fit_plan
+from ucan_dist.config import Align
 
 pytestmark = pytest.mark.usefixtures("quick_probes")
 
@@ -35,3 +39,49 @@ def test_the_pilots_decide_whether_the_other_sources_are_searched(monkeypatch, s
     alignment = ucan_dist.fit(np.random.default_rng(0).normal(size=(len(domains), 8)), domains, steps=0)
     assert sorted(alignment.domains) == names
     assert sorted(searched) == names[1 : 1 + searched_count]
+
+
+class GivenTrials:
+    """An executor under which training beats the start for the sources in `helped`. A start's name is its letter."""
+
+    def __init__(self, helped):
+        self.helped, self.searched = helped, set()
+
+    def stage(self, name):
+        return contextlib.nullcontext()
+
+    def fit_starts(self, sources, search_rotations):
+        return {name: StartSummary(False, is_worth_training=name != "unlabelled", name=name[0]) for name in sources}
+
+    def run_search(self, search):
+        while due := search.first_due(search.domains[::-1]):  # The pilots get no priority from this order.
+            trial, _, (name, *_) = due
+            self.searched.add(name)
+            objective = float(search.candidates[trial].trains == (name in self.helped))
+            search.record(trial, {name: RungResult(step=1, objective=objective)})
+
+    def train_winners(self, winners):
+        self.trained = {name for name, winner in winners.items() if isinstance(winner, int)}
+        return None, {}
+
+
+ALIKE = [f"a{number}" for number in range(7)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "helped", "searched"),
+    [
+        ({}, {"b"}, {*ALIKE[:3], "b"}),
+        ({}, {"a2", "a6"}, {*ALIKE, "b"}),
+        ({"beta": 0.5}, {"a6"}, {*ALIKE, "b"}),
+        ({"max_domain_auc": 0.7}, {"a6"}, {*ALIKE, "b"}),
+    ],
+    ids=["every pilot keeps its start", "one pilot trains", "the user sets a value", "the user sets a bound"],
+)
+def test_the_pilots_decide_whether_training_is_tried_for_sources_with_their_kind_of_start(settings, helped, searched):
+    executor = GivenTrials(helped)
+    search = run_fit_plan(executor, [*ALIKE, "b", "unlabelled"], Align(**settings), None).search
+    assert search.is_finished
+    assert (executor.searched, executor.trained) == (searched, helped)
+    assert search.skipped == set(search.domains) - searched
+    assert ("skipped for 4, since training did not help the largest" in search.describe()) == (len(searched) == 4)

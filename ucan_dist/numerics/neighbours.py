@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucan_dist.device import gpu_memory, memory_scale
+from ucan_dist.device import CPU, gpu_memory, memory_scale
 
 CSLS_NEIGHBOURS = 10
 """The neighbourhood size of CSLS, as in Conneau et al. (2018)."""
@@ -45,7 +45,7 @@ def inner_products(queries: Tensor, rows: Tensor) -> Tensor:
     compiler calls by the operator below, is twice as fast.
     """
     is_large = len(queries) * rows.numel() >= LEAST_ONEDNN_PRODUCT
-    if is_large and rows.is_cpu and rows.dtype == queries.dtype == torch.float32 and _has_fast_onednn():
+    if is_large and rows.device == CPU and rows.dtype == queries.dtype == torch.float32 and _has_fast_onednn():
         queries, rows = queries.detach().contiguous(), rows.detach().contiguous()
         return torch.ops.mkldnn._linear_pointwise(queries, rows, None, "none", [], "")
     return queries @ rows.T
@@ -89,7 +89,7 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     highest maxima, which must hold the k best scores, are searched in full.
     """
     num_queries, num_columns = scores.shape
-    if scores.is_cpu and scores.dtype == torch.float32 and num_queries and k:
+    if scores.device == CPU and scores.dtype == torch.float32 and num_queries and k:
         columns = torch.from_numpy(_top_k_on_cpu(scores.detach(), k))
         return scores.gather(1, columns), columns
     group_size = min(MAX_GROUP_SIZE, int((num_columns / max(k, 1)) ** 0.5))

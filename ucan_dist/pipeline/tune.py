@@ -62,10 +62,10 @@ class TuneStage:
             from ucan_dist.pipeline.tuner import run_tuner  # It imports Ray, which has been set up by now.
 
             self._count_progress()
-            run_tuner(self, self._started.split(capacity.workers, capacity.trains_on_gpus))
-        counts = self.search.schedule.describe(len(self.search.domains))
-        skipped = "; skipped, since no labels could show a gain from training" * self.search.is_skipped
-        self.job.progress.summary = f"{counts}{skipped}; {self._choices()}"
+            rounds = [self._started.only(sources) for sources in self.search.rounds]
+            groups = [group for started in rounds for group in started.split(capacity.workers, capacity.trains_on_gpus)]
+            run_tuner(self, groups)
+        self.job.progress.summary = f"{self.search.describe()}; {self._choices()}"
 
     def next_task(self, trial: int, sources: Sequence[str]) -> RungTask | None:
         """Return what is due of a trial on a group of sources, or None if none of them waits for it."""
@@ -125,7 +125,8 @@ class TuneStage:
         )
 
     def _count_progress(self) -> None:
-        self.job.progress.count(self._scored, sum(self.search.schedule.rung_sizes) * len(self.search.domains))
+        searched = len(self.search.domains) - len(self.search.skipped)
+        self.job.progress.count(self._scored, sum(self.search.schedule.rung_sizes) * searched)
 
     def _choices(self) -> str:
         """Return the winners in words, such as "chose alpha 20 for 4 domains"."""

@@ -5,6 +5,7 @@ docs/method.md describes each start, and says when it is a candidate.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 from ucan_dist.align.starts.by_labels import choose_by_labels, choose_pulls, choose_weights
 from ucan_dist.align.starts.candidate_fitting import CandidateFitter, FitRequest, Purpose
@@ -14,7 +15,7 @@ from ucan_dist.align.starts.rotation_search import RotationResult, search_rotati
 from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.target_geometry import TargetGeometry
 from ucan_dist.align.starts.weighted_target import WeightedTarget
-from ucan_dist.align.training.hyperparams import asks_for_hiding
+from ucan_dist.align.training.hyperparams import asks_for_hiding, asks_for_training
 from ucan_dist.config import Align
 from ucan_dist.data.split import UNKNOWN, Sample
 from ucan_dist.evaluate.overlap import Overlap
@@ -43,10 +44,10 @@ def choose_starts(
             _choose_without_labels(fitter, state, search_rotations, align.seed)
     choose_pulls(fitter, [state for state in states if state.compared and state.winner == "anchored"])
     choose_weights(fitter, states)
-    starts = _finish(fitter, states)
+    starts = _finish(fitter, states, align)
     if not asks_for_hiding(align):
         return starts
-    hiding = _finish(fitter, [_for_hiding(state, align) for state in states])
+    hiding = _finish(fitter, [_for_hiding(state, align) for state in states], align)
     return [replace(start, for_retrieval=other) for start, other in zip(hiding, starts, strict=True)]
 
 
@@ -84,13 +85,15 @@ def _find_rotation(state: SourceState, target: Sample, seed: int) -> RotationRes
     return result
 
 
-def _finish(fitter: CandidateFitter, states: Sequence[SourceState]) -> list[Start]:
+def _finish(fitter: CandidateFitter, states: Sequence[SourceState], align: Align) -> list[Start]:
     """Fit each source's winner for the search and for the final map, and weight its label directions."""
-    trial_requests = [FitRequest(state, state.winner, state.sample.validation) for state in states]
-    trial_maps = fitter.fit(trial_requests, Purpose.TRIAL)
+    is_scored = [_is_scored_on_validation(state, align) for state in states]
+    trial_requests = [FitRequest(state, state.winner, state.sample.validation) for state in compress(states, is_scored)]
+    trial_maps = iter(fitter.fit(trial_requests, Purpose.TRIAL))
     final_maps = fitter.fit([FitRequest(state, state.winner, None) for state in states], Purpose.FINAL)
     starts = []
-    for state, *maps in zip(states, trial_maps, final_maps, strict=True):
+    for state, has_trial, final_map in zip(states, is_scored, final_maps, strict=True):
+        maps = [next(trial_maps) if has_trial else final_map, final_map]
         if state.winner == "centre" and not (state.labels_are_informative or state.forced):
             maps = list(map(state.label_free.recentred, maps, (state.sample.validation, None)))
         recentre = state.labels_are_informative and state.winner != "none"
@@ -121,6 +124,12 @@ def _for_hiding(state: SourceState, align: Align) -> SourceState:
     if align.max_domain_auc is not None and winner in ("none", "centre", "overlap") and "transport" in state.candidates:
         winner = "transport"
     return replace(state, winner=winner, label_weight=state.label_weight if align.label_weight else 0)
+
+
+def _is_scored_on_validation(state: SourceState, align: Align) -> bool:
+    """Return whether labels, pairs or a search will score the start on validation rows, so it needs a fit without."""
+    has_evidence = state.sample.labels.shape[1] > 0 or state.sample.links is not None
+    return has_evidence or asks_for_training(align) or not _needs_guard(state)
 
 
 def _needs_guard(state: SourceState) -> bool:

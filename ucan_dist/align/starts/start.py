@@ -13,7 +13,8 @@ class Start:
 
     name: str
     trial: DomainMap
-    """The start fitted without the validation rows, for the hyperparameter search."""
+    """The start fitted without the validation rows, for the hyperparameter search. If nothing is ever scored on
+    those rows, it is fitted on them too."""
     final: DomainMap
     """The start fitted on all but the test rows."""
     overlap: Overlap

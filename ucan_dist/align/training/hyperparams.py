@@ -114,6 +114,17 @@ def may_skip_training(align: Align) -> bool:
     )
 
 
+def asks_for_training(align: Align) -> bool:
+    """Return whether the user wants training tried even where no labels could show a gain from it."""
+    return align.alpha is not None or align.max_domain_auc is not None or align.objective is not None
+
+
+def is_default_search(align: Align) -> bool:
+    """Return whether the search only asks if the default training beats the start, with nothing set by the user."""
+    is_set = any(getattr(align, name) is not None for name in (*SEARCHABLE, "steps"))
+    return align.method == "auto" and not (is_set or asks_for_training(align))
+
+
 def asks_for_hiding(align: Align) -> bool:
     """Return whether training is to hide the domain: the user has set a bound on its AUC, or insists on training."""
     return align.steps != 0 and (align.max_domain_auc is not None or not may_skip_training(align))

@@ -70,8 +70,7 @@ class LocalExecutor:
                 self._count(sum(map(len, self._groups[:number])))
                 while due := search.first_due(group):
                     self._run_trial(search, group, *due)
-        described = search.schedule.describe(len(self._sources))
-        self._progress.summary = "skipped, since training could not win" if search.is_skipped else described
+        self._progress.summary = search.describe()
 
     def train_winners(self, winners: Mapping[str, Winner]) -> tuple[DomainMap, dict[str, FittedSource]]:
         fitted: dict[str, FittedSource] = {}

@@ -17,7 +17,7 @@ from ucan_dist.align.starts.matched import choose_with_pairs
 from ucan_dist.align.starts.start import Start
 from ucan_dist.align.starts.weighted_target import WeightedTarget
 from ucan_dist.align.training.adversarial import AdversarialTrainer, PairSpec, TrainingState, trained_map
-from ucan_dist.align.training.hyperparams import PAIRWISE_BASELINES, START_ALONE, Hyperparams
+from ucan_dist.align.training.hyperparams import PAIRWISE_BASELINES, START_ALONE, Hyperparams, asks_for_training
 from ucan_dist.align.training.recentring import recentre
 from ucan_dist.align.training.validation import Validator
 from ucan_dist.config import Align
@@ -78,8 +78,7 @@ class FittedSource:
 
 def training_can_win(start: Start, align: Align) -> bool:
     """Return whether to train from this start. Where labels cannot show a gain, training only costs neighbours."""
-    asks_for_training = align.alpha is not None or align.max_domain_auc is not None or align.objective is not None
-    return asks_for_training or not start.guarded
+    return asks_for_training(align) or not start.guarded
 
 
 class PairFitter:

@@ -12,16 +12,14 @@ from typing import NamedTuple, Protocol
 
 from ucan_dist.align.model import Alignment, DomainMap
 from ucan_dist.align.starts.start import Start
-from ucan_dist.align.training.hyperparams import START_ALONE
+from ucan_dist.align.training.hyperparams import START_ALONE, is_default_search
 from ucan_dist.align.training.pair_fitter import FittedSource, Trial, training_can_win
-from ucan_dist.align.training.search import SuccessiveHalving
+from ucan_dist.align.training.search import PILOT_DOMAINS, SuccessiveHalving
 from ucan_dist.align.training.searchers import Searcher
 from ucan_dist.config import Align
 from ucan_dist.evaluate.estimate import SIGNIFICANT_Z
 from ucan_dist.records import DomainReport, Figures, Ranking
 
-PILOT_DOMAINS = 3
-"""The rotation search is the slowest start. If it fails on this many of the largest sources, the rest skip it."""
 LEAST_CSLS_GAIN = 0.01
 """A smaller mean gain in precision is not worth the wider index that CSLS needs."""
 
@@ -35,10 +33,11 @@ class StartSummary(NamedTuple):
     searched_in_vain: bool
     """Whether a rotation was searched for and not found."""
     is_worth_training: bool
+    name: str
 
     @classmethod
     def of(cls, start: Start, align: Align) -> "StartSummary":
-        return cls(start.searched_in_vain, training_can_win(start, align))
+        return cls(start.searched_in_vain, training_can_win(start, align), start.name)
 
 
 class FitExecutor(Protocol):
@@ -90,14 +89,26 @@ def run_fit_plan(executor: FitExecutor, sources: Sequence[str], align: Align, se
         pilots_failed = all(start.searched_in_vain for start in starts.values())
         starts |= executor.fit_starts(sources[pilots:], search_rotations=not pilots_failed)
     with executor.stage("tune"):
-        if any(start.is_worth_training for start in starts.values()):
-            search = SuccessiveHalving(align, sources, searcher)
-        else:
-            search = SuccessiveHalving.skipped(align, sources)
+        search = _plan_search({name: starts[name] for name in sources}, align, searcher)
         executor.run_search(search)
     with executor.stage("train"):
         target_map, fitted = executor.train_winners({name: _winner(search, name) for name in sources})
     return FitResult(target_map, fitted, search)
+
+
+def _plan_search(starts: Mapping[str, StartSummary], align: Align, searcher: Searcher | None) -> SuccessiveHalving:
+    """Return the search for these sources, which come largest first.
+
+    Training helps or fails to help much alike in domains with the same kind of start, so in the default search the
+    largest of each kind are pilots for the rest. A search that the user has set up runs in full for every domain.
+    """
+    alike: dict[str, list[str]] = {}
+    for source, start in starts.items():
+        if start.is_worth_training and searcher is None and is_default_search(align):
+            alike.setdefault(start.name, []).append(source)
+    piloted = [sources for sources in alike.values() if pilot_count(len(sources), align) < len(sources)]
+    skipped = [source for source, start in starts.items() if not start.is_worth_training]
+    return SuccessiveHalving(align, list(starts), searcher if len(skipped) < len(starts) else None, skipped, piloted)
 
 
 def _winner(search: SuccessiveHalving, source: str) -> Winner:

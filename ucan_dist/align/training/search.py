@@ -21,6 +21,8 @@ SEARCH_SHARE = 0.4
 """The share of the training steps after which the winner is picked. More would pick better, and cost every trial."""
 REDUCTION_FACTOR = 3
 """Each rung keeps a third of the trials and trains them three times as long, as is usual in successive halving."""
+PILOT_DOMAINS = 3
+"""This many of the largest sources go first, and the rest skip the slow work that was in vain for them all."""
 FINALISTS = 4
 """This many trials or fewer go to the last rung together, so a short list of alphas needs one rung."""
 
@@ -55,26 +57,35 @@ class SuccessiveHalving:
     """The state of a search. A trial is named by its position in `candidates`.
 
     With an adaptive `searcher`, the first rung takes its trials in waves, and the later rungs are as without one.
+
+    The `skipped` domains keep their start without a trial. Each list in `piloted` is a few pilot domains, as many as
+    PILOT_DOMAINS, and then the domains that wait for them. Those are skipped too if every pilot keeps its start.
     """
 
-    def __init__(self, align: Align, domains: Sequence[str], searcher: Searcher | None = None) -> None:
+    def __init__(
+        self,
+        align: Align,
+        domains: Sequence[str],
+        searcher: Searcher | None = None,
+        skipped: Collection[str] = (),
+        piloted: Sequence[Sequence[str]] = (),
+    ) -> None:
         self.schedule, self.domains = Schedule.of(align), list(domains)
         self._proposals = Proposals(align, searcher)
         self._results: dict[str, dict[int, list[RungResult]]] = {domain: defaultdict(list) for domain in domains}
         self._surviving = {domain: set(range(self.schedule.trials)) for domain in domains}
         self._rungs = dict.fromkeys(domains, 0)
         """The rung that each domain is at. It is past the last one once the domain has its winner."""
-        self._due = [set(domains if self.schedule.rung_steps else ()) for _ in range(self.schedule.trials)]
+        self._due: list[set[str]] = [set() for _ in range(self.schedule.trials)]
         """For each trial, the domains that wait for its next result."""
-        self.is_skipped = False
-
-    @classmethod
-    def skipped(cls, align: Align, domains: Sequence[str]) -> "SuccessiveHalving":
-        """Return a search that is over before any trial has run, because every domain is to keep its start."""
-        search = cls(align, domains)
-        untrained = {trial for trial, candidate in enumerate(search.candidates) if not candidate.trains}
-        search._surviving, search._due, search.is_skipped = dict.fromkeys(domains, untrained), [], True
-        return search
+        self._waiting = {tuple(alike[:PILOT_DOMAINS]): alike[PILOT_DOMAINS:] for alike in piloted}
+        self.skipped: set[str] = set()
+        self._skip(skipped)
+        waiting = [domain for followers in self._waiting.values() for domain in followers]
+        not_first = {*skipped, *waiting}
+        self.rounds = [[domain for domain in domains if domain not in not_first], waiting]
+        """The domains that are searched from the beginning, and those that wait for their pilots."""
+        self._begin(self.rounds[0])
 
     @property
     def candidates(self) -> Sequence[Hyperparams]:
@@ -87,7 +98,7 @@ class SuccessiveHalving:
 
     def due(self, trial: int, domains: Collection[str]) -> tuple[int, list[str]] | None:
         """Return the rung that a trial should reach next, and for which of `domains`. None means that none waits."""
-        if self.is_skipped or self._due[trial].isdisjoint(domains):
+        if self._due[trial].isdisjoint(domains):
             return None
         waiting = [domain for domain in domains if domain in self._due[trial]]
         rung = min(self._rungs[domain] for domain in waiting)
@@ -104,9 +115,10 @@ class SuccessiveHalving:
             self._results[domain][trial].append(result)
             if not any(domain in self._due[other] for other in self._surviving[domain]):
                 self._promote(domain)
+        self._follow_pilots()
         proposed = range(len(self.candidates))
         if len(proposed) < self.schedule.trials and not any(self._due[trial] for trial in proposed):
-            first_rung = [[self._results[domain][trial][0] for domain in self.domains] for trial in proposed]
+            first_rung = [[self._results[domain][trial][0] for domain in self.rounds[0]] for trial in proposed]
             self._proposals.add_wave([statistics.fmean(result.objective for result in row) for row in first_rung])
 
     def survives(self, trial: int, domain: str) -> bool:
@@ -116,7 +128,7 @@ class SuccessiveHalving:
     def may_go_on(self, trial: int, domain: str) -> bool:
         """Return whether the search may yet ask for another of the trial's results for the domain."""
         reached = len(self._results[domain][trial])
-        return self.survives(trial, domain) and reached < len(self.schedule.rung_steps)
+        return domain not in self.skipped and self.survives(trial, domain) and reached < len(self.schedule.rung_steps)
 
     def results(self, trial: int, domain: str) -> Sequence[RungResult]:
         """Return the trial's result for the domain at each rung that it has reached."""
@@ -130,6 +142,30 @@ class SuccessiveHalving:
         """Return whether there are trials that train, and all of them have diverged for the domain."""
         trained = [self.results(trial, domain) for trial, candidate in enumerate(self.candidates) if candidate.trains]
         return bool(trained) and all(results and results[-1].fault == "diverged" for results in trained)
+
+    def describe(self) -> str:
+        """Return the size of the search, and why any domains were spared it."""
+        counts = self.schedule.describe(len(self.domains))
+        by_pilots = len(self.skipped.intersection(self.rounds[1]))
+        if unlabelled := len(self.skipped) - by_pilots:
+            which = "" if unlabelled == len(self.domains) else f" for {unlabelled:,}"
+            counts += f"; skipped{which}, since no labels could show a gain from training"
+        return counts + f"; skipped for {by_pilots:,}, since training did not help the largest" * bool(by_pilots)
+
+    def _begin(self, domains: Collection[str]) -> None:
+        for due in self._due if self.schedule.rung_steps else ():
+            due.update(domains)
+
+    def _skip(self, domains: Collection[str]) -> None:
+        untrained = {trial for trial, candidate in enumerate(self.candidates) if not candidate.trains}
+        self._surviving |= dict.fromkeys(domains, untrained)
+        self.skipped.update(domains)
+
+    def _follow_pilots(self) -> None:
+        """Begin or skip the search of the domains whose pilots have all finished theirs."""
+        for pilots in [pilots for pilots in self._waiting if all(due.isdisjoint(pilots) for due in self._due)]:
+            trains = any(trial is not None and self.candidates[trial].trains for trial in map(self.winner, pilots))
+            (self._begin if trains else self._skip)(self._waiting.pop(pilots))
 
     def _promote(self, domain: str) -> None:
         """Keep the trials with the highest objective for the next rung. Of equal ones, the earlier goes first."""

@@ -26,7 +26,7 @@ def trial_rows(search: SuccessiveHalving, reports: Mapping[str, DomainReport]) -
             results = search.results(trial, domain)
             last = results[-1] if results else None
             state = "finished" if len(results) == len(search.schedule.rung_steps) else "stopped"
-            state = "skipped" if search.is_skipped else state
+            state = "skipped" if domain in search.skipped else state
             rows.append(
                 {
                     "domain": domain,
