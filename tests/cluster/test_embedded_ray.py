@@ -58,6 +58,8 @@ class Watched:
         import psutil  # Ray brings it
 
         self.psutil, self.log, self.family, self.listening = psutil, folder / "stderr", set(), set()
+        self.commands = {}
+        """The latest command line of each process, and the process id of its parent."""
         self.home, self.scratch = folder / "home", Path(tempfile.mkdtemp(dir=os.environ["RAY_TMPDIR"], prefix=""))
         (self.home / ".aws").mkdir(parents=True)
         (self.home / ".aws/credentials").write_text("[default]\naws_access_key_id = a\naws_secret_access_key = b\n")
@@ -74,6 +76,8 @@ class Watched:
             self.family |= {self.process, *self.process.children(recursive=True)}
         for process in self.family:
             with contextlib.suppress(self.psutil.Error):
+                if command := " ".join(process.cmdline()).strip():
+                    self.commands[process.pid] = command, process.ppid()
                 self.listening |= {
                     connection.laddr.ip
                     for connection in process.net_connections("tcp")
@@ -92,7 +96,7 @@ class Watched:
             while self.process.poll() is None:
                 self.look()
                 with contextlib.suppress(self.psutil.TimeoutExpired):
-                    self.process.wait(2)  # Each look is costly, and Ray listens for much longer than this.
+                    self.process.wait(1)  # Each look is costly, and Ray listens for much longer than this.
             wait_until(lambda: not any(map(self._is_alive, self.family)))
         finally:
             for process in filter(self._is_alive, self.family):
@@ -151,6 +155,13 @@ def test_a_whole_run_on_one_cpu_is_quiet_and_private(embedded_runs):
     assert all(map(is_loopback, run.listening)), run.listening
 
 
+def test_a_run_forks_its_workers_and_starts_only_what_it_needs_of_ray(embedded_runs):
+    commands = embedded_runs["whole"].commands
+    servers = {pid for pid, (command, _) in commands.items() if command == "ucan fork server"}
+    assert any(command.startswith("ray::") and parent in servers for command, parent in commands.values())
+    assert not [command for command, _ in commands.values() if re.search(r"(monitor|dashboard)\.py", command)]
+
+
 def test_two_rays_in_one_process_with_credentials_in_the_home_folder(embedded_runs):
     assert_whole(ucan_dist.load("s3://embedded/first"), TWO_CITIES)
     assert Folder.at("s3://embedded/second").read("written") == b"by a worker"
@@ -192,6 +203,7 @@ def test_it_sets_the_offline_switches_itself(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setattr(ray, "init", init)
     monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr("ray.experimental.internal_kv._internal_kv_put", lambda *_, **__: None)
     with embedded_ray({}):
         assert Path.home() == home
     assert seen == {"switches": ["0", "0", "disabled://"], "probe_is_skipped": True, "workers_home": str(home)}

@@ -1,7 +1,8 @@
 """What the package relies on in Ray beyond its public API. Each test fails when Ray changes that.
 
 Where only a Ray of its own could show the behaviour, the test reads Ray's source for the lines that the package counts
-on. `test_embedded_ray.py`, `test_fixed_cluster.py` and the service's tests then show the behaviour itself.
+on. `test_embedded_ray.py`, `test_fork_server.py`, `test_fixed_cluster.py` and the service's tests then show the
+behaviour itself.
 """
 
 import ast
@@ -131,6 +132,26 @@ def test_ray_init_takes_the_options_of_an_embedded_ray():
     assert all(f'"{option}"' in inspect.getsource(ray.init) for option in options)
     native_code = Path(ray._raylet.__file__).read_bytes()
     assert all(f"RAY_{name}".encode() in native_code for name in options["_system_config"])
+
+
+def test_ray_starts_its_optional_processes_through_what_is_replaced():
+    import ray
+    from ray._private import node, services
+
+    assert "ray._private.parameter.RayParams(" in inspect.getsource(ray.init)
+    assert "ray._private.services.start_api_server(" in inspect.getsource(node)
+    assert "ray._private.utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    for option in ("no_monitor", "include_log_monitor", "setup_worker_path"):
+        assert f"self._ray_params.{option}" in inspect.getsource(node)
+
+
+def test_a_request_to_the_missing_dashboard_fails_without_a_connection(cluster, monkeypatch):
+    from ray.util.state import list_actors
+    from ray.util.state.exception import RayStateApiException
+
+    monkeypatch.setattr("urllib3.util.connection.create_connection", lambda *_, **__: pytest.fail("It connected."))
+    with pytest.raises(RayStateApiException, match=ray_internals.NO_DASHBOARD):
+        list_actors(cluster.address)
 
 
 def test_ray_takes_sigterm_only_through_the_function_that_is_replaced():

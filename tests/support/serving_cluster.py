@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fork_server import NODE_OPTIONS, fork_server
+from forked_workers import NODE_OPTIONS, forked_workers
 
 import ucan_dist
 from ucan_dist.demo import made_up_cities
@@ -55,5 +55,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with fork_server("pydantic.v1.fields", "ray.data", "ray.serve", "s3fs"):
+    with forked_workers("pydantic.v1.fields", "ray.data", "ray.serve", "s3fs"):
         main(Path(sys.argv[1]))

@@ -2,8 +2,10 @@
 
 import contextlib
 
-from fork_server import NODE_OPTIONS, fork_server
+from forked_workers import NODE_OPTIONS, forked_workers
 from waiting import wait_until
+
+from ucan_dist.cluster.ray_internals import lean_head
 
 PRELOADED = ("pydantic.v1.fields", "ray.data", "ray.train.v2.api.data_parallel_trainer", "ray.tune", "s3fs", "gcsfs")
 SYSTEM_CONFIG = {
@@ -31,12 +33,13 @@ def shared_ray(worker_environment):
             """Return the worker processes of this cluster's nodes, and of no other Ray."""
             return psutil.Process(server.pid).children()
 
-    with fork_server(*PRELOADED) as server:
+    with forked_workers(*PRELOADED) as server:
         nodes = Nodes()
         try:
-            nodes.add_node(include_dashboard=False, include_log_monitor=False, _system_config=SYSTEM_CONFIG)
-            nodes.add_node()
-            ray.init(nodes.address, runtime_env={"env_vars": worker_environment}, log_to_driver=False)
+            with lean_head(worker_script=None):
+                nodes.add_node(include_dashboard=False, _system_config=SYSTEM_CONFIG)
+                nodes.add_node()
+                ray.init(nodes.address, runtime_env={"env_vars": worker_environment}, log_to_driver=False)
             yield nodes
         finally:
             ray.shutdown()

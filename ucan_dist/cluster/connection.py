@@ -13,6 +13,7 @@ from ucan_dist.cluster.address import choose_address, find_head, url_refusal
 from ucan_dist.cluster.capacity import Capacity
 from ucan_dist.cluster.embedded import embedded_ray, environment
 from ucan_dist.cluster.gpu_pool import GpuPool
+from ucan_dist.cluster.imports import Preload, import_modules
 from ucan_dist.cluster.outcome import guarded
 from ucan_dist.cluster.quiet import quiet_ray
 from ucan_dist.cluster.ray_internals import is_ray_client, sigterm_left_alone
@@ -46,10 +47,18 @@ class Cluster:
     that the caller has started is used in place of `address`, and is left running.
 
     `marker` is the folder and name of a file in the output. On connecting, every node is checked to see that file.
+    `preload` names the modules that the work will need.
     """
 
-    def __init__(self, address: str | None, resources: Resources, marker: tuple[Folder, str] | None = None) -> None:
+    def __init__(
+        self,
+        address: str | None,
+        resources: Resources,
+        marker: tuple[Folder, str] | None = None,
+        preload: Preload | None = None,
+    ) -> None:
         self._address, self._resources, self._marker = None, resources, marker
+        self._preload = preload or Preload()
         if not _has_started_ray():
             self._address = choose_address(address)
         elif is_ray_client():
@@ -75,12 +84,24 @@ class Cluster:
             if self._address is None:
                 if self._resources.gpus is None and _has_cpu_build_of_torch():
                     options["num_gpus"] = 0  # Ray would count this machine's GPUs, and train on one core for each.
-                self._cleanup.enter_context(embedded_ray(variables, **options))
+                self._cleanup.enter_context(embedded_ray(variables, self._preload.workers, **options))
+                self._marker = None  # The only node is this machine.
             else:
                 self._cleanup.enter_context(_connected(self._address, runtime_env={"env_vars": variables}, **options))
         if self._marker:
             _check_output_is_shared(sys.modules["ray"], *self._marker)
         return sys.modules["ray"]
+
+    def warm_up(self, task_count: int) -> None:
+        """Have workers for `task_count` tasks start and import what they need, while the driver does the same.
+
+        Left to the first Dataset, the workers would only begin after the driver had imported Ray Data and started its
+        two actors. A driver that has imported it already has used the cluster before, whose workers are warm.
+        """
+        load = self.ray.remote(import_modules).options(name="ucan-import", max_retries=0)
+        for _ in range(0 if "ray.data" in sys.modules else min(task_count, self.capacity.cpus)):
+            load.remote(["ray.data"])
+        import_modules(["ray.data", *self._preload.driver])
 
     @functools.cached_property
     def capacity(self) -> Capacity:

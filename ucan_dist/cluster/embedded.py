@@ -8,11 +8,12 @@ import signal
 import site
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ucan_dist.cluster import ray_internals
+from ucan_dist.cluster import fork_launcher, ray_internals
+from ucan_dist.cluster.fork_server import CAN_FORK, fork_server
 from ucan_dist.cores import usable_cores
 from ucan_dist.errors import debugging
 
@@ -40,8 +41,10 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Iterator[None]:
+def embedded_ray(worker_environment: Mapping[str, str], preload: Sequence[str] = (), **options: Any) -> Iterator[None]:
     """Run a private Ray for the length of the block. `options` are passed to `ray.init`.
+
+    If `preload` names modules, the workers are forked from one process that has imported them.
 
     A Ray head asks the cloud metadata addresses where it is, unless ~/ray_bootstrap_config.yaml exists. So the head
     alone gets a temporary home folder that has this file. Workers get the user's home back, and with it their
@@ -63,31 +66,32 @@ def embedded_ray(worker_environment: Mapping[str, str], **options: Any) -> Itera
     head_variables = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
     # Nothing preempts this Ray, and Train would watch for that in a process of its own.
     worker_variables = {**worker_environment, "HOME": str(Path.home()), "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
-    try:
-        with environment(isolation), ray_internals.loopback_only():
-            import ray
-
-            try:
-                with (
-                    environment(head_variables),
-                    ray_internals.sigterm_left_alone(),
-                    ray_internals.own_process_groups(),
-                    _stop_signals_deferred(),
-                ):
-                    ray.init(
-                        "local",
-                        num_cpus=min(max(1, int(ray_internals.container_cpus())), usable_cores()),
-                        include_dashboard=False,
-                        runtime_env={"env_vars": worker_variables},
-                        **ray_internals.embedded_options(str(scratch)),
-                        **options,
-                    )
-                yield
-            finally:
-                ray.shutdown()
-    finally:
+    with contextlib.ExitStack() as exits:
         if not debugging():
-            shutil.rmtree(scratch, ignore_errors=True)
+            exits.callback(shutil.rmtree, scratch, ignore_errors=True)
+        exits.enter_context(environment(isolation))
+        # The server goes first, since its imports take longer than all the rest.
+        server = exits.enter_context(fork_server(scratch, preload, worker_variables)) if preload and CAN_FORK else None
+        exits.enter_context(ray_internals.loopback_only())
+        import ray
+
+        exits.callback(ray.shutdown)
+        with (
+            environment(head_variables | (server.node_variables() if server else {})),
+            ray_internals.sigterm_left_alone(),
+            ray_internals.own_process_groups(),
+            _stop_signals_deferred(),
+            ray_internals.lean_head(fork_launcher.__file__ if server else None),
+        ):
+            ray.init(
+                "local",
+                num_cpus=min(max(1, int(ray_internals.container_cpus())), usable_cores()),
+                include_dashboard=False,
+                runtime_env={"env_vars": worker_variables},
+                **ray_internals.embedded_options(str(scratch)),
+                **options,
+            )
+        yield
 
 
 @contextlib.contextmanager

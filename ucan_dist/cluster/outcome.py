@@ -29,11 +29,17 @@ class Outcome:
         return self.value
 
 
+def measured(work: Callable[..., Any], *arguments: Any) -> Outcome:
+    """Call `work(*arguments)` in a worker, again if the store fails briefly. Return its outcome, or raise."""
+    bytes_before = traffic.copy()
+    with explaining():
+        return Outcome(retry_transient(work)(*arguments), None, traffic - bytes_before)
+
+
 def guarded(work: Callable[..., Any], *arguments: Any) -> Outcome:
-    """Call `work(*arguments)` in a worker, and return its outcome. It is retried if the store fails briefly."""
+    """Do as `measured` does, but return an error as the outcome."""
     bytes_before = traffic.copy()
     try:
-        with explaining():
-            return Outcome(retry_transient(work)(*arguments), None, traffic - bytes_before)
+        return measured(work, *arguments)
     except UcanError as error:
         return Outcome(None, error, traffic - bytes_before)

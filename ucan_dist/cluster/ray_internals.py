@@ -8,8 +8,9 @@ import contextlib
 import contextvars
 import functools
 import pickle
+import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -121,6 +122,12 @@ def is_placement_timeout(error: BaseException) -> bool:
 
 # Starting and joining Ray
 
+NO_DASHBOARD = "127.0.0.1:none"
+"""The dashboard's address in a Ray that has none. Its port is no number, so a request fails before it is sent.
+
+Train and Data ask the dashboard about their actors and tasks. With no address they would wait 40 s for one, and with
+Ray's default they would send the token to whatever listens on port 8265."""
+
 
 def is_ray_client() -> bool:
     """Return whether this process is connected through Ray Client, which `ray.is_initialized` does not tell apart."""
@@ -150,6 +157,29 @@ def embedded_options(temp_folder: str) -> dict[str, Any]:
     """
     switched_off = ("enable_metrics_collection", "enable_worker_prestart", "prestart_worker_first_driver")
     return {"_temp_dir": temp_folder, "_system_config": dict.fromkeys(switched_off, False)}
+
+
+@contextlib.contextmanager
+def lean_head(worker_script: str | None) -> Iterator[None]:
+    """Have the block's `ray.init` start only the processes that a private Ray needs, for which it has no options.
+
+    Each of these takes one to three CPU seconds to start: the autoscaler's monitor, the monitor that sends workers'
+    logs to the driver, the dashboard's head, which without a dashboard only reports usage, and the optional half of
+    its agent. `worker_script`, if given, is what the raylet runs to start a worker.
+    """
+    from ray._private import parameter, ray_constants, services, utils
+
+    parameters = functools.partial(
+        parameter.RayParams, no_monitor=True, include_log_monitor=debugging(), setup_worker_path=worker_script
+    )
+    with (
+        _replaced(parameter, "RayParams", parameters),
+        _replaced(services, "start_api_server", lambda *_, **__: ("", None)),
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
+    key, namespace = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
+    _internal_kv()._internal_kv_put(key, NO_DASHBOARD.encode(), namespace=namespace)
 
 
 def loopback_only() -> contextlib.AbstractContextManager[None]:
@@ -197,6 +227,42 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, original)
+
+
+# Forked workers. Ray has no public way to start a worker other than as a new Python process.
+
+
+def ordinary_worker_script() -> str:
+    """Return the path of the script that a raylet runs to start a worker."""
+    from ray._private import ray_constants
+
+    return str(Path(ray_constants.__file__).parent / "workers" / ray_constants.SETUP_WORKER_FILENAME)
+
+
+def prepare_for_forked_workers() -> None:
+    """Import what every worker imports, and name this process, which Ray can do only with its first environment."""
+    import ray._private.workers.default_worker
+    import ray._private.workers.setup_worker
+
+    ray._raylet.setproctitle("ucan fork server")
+
+
+def worker_for(arguments: Sequence[str]) -> Callable[[], object] | None:
+    """Do what `ordinary_worker_script` does with these arguments, but return the worker as a function to call here.
+
+    Return None if the worker's runtime environment does more than set variables, since that needs a new process.
+    """
+    from ray._private.runtime_env.context import RuntimeEnvContext
+    from ray._private.utils import update_envs
+    from ray._private.workers.setup_worker import parser
+
+    options, command = parser.parse_known_args(arguments)
+    context = RuntimeEnvContext.deserialize(options.serialized_runtime_env_context or "{}")
+    if vars(context) != vars(RuntimeEnvContext(env_vars=context.env_vars)) or not command[0].endswith(".py"):
+        return None
+    update_envs(context.env_vars)
+    sys.argv = command
+    return functools.partial(runpy.run_path, command[0], run_name="__main__")
 
 
 # The autoscaler. Its public API can make a request, but can neither read the standing one nor give the answer.

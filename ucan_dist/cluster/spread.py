@@ -3,12 +3,11 @@
 import functools
 import itertools
 import pickle
-import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 from ucan_dist.cluster.connection import Cluster
-from ucan_dist.cluster.outcome import Outcome, guarded
+from ucan_dist.cluster.outcome import Outcome, measured
 from ucan_dist.cluster.stage_state import StageState
 
 T = TypeVar("T")
@@ -63,21 +62,6 @@ def map_with_tasks(
         raise first_error
 
 
-def start_data_workers(cluster: Cluster, task_count: int) -> None:
-    """Have workers start and import Ray Data, without waiting for them, if this process has not yet imported it.
-
-    That takes each of them about two seconds, and the driver as long to import Ray Data and start its two actors. Left
-    to the first Dataset, the one would only begin after the other.
-    """
-    load = cluster.ray.remote(_import_ray_data).options(name="ucan-import", max_retries=0)
-    for _ in range(0 if "ray.data" in sys.modules else min(task_count, cluster.capacity.cpus)):
-        load.remote()
-
-
-def _import_ray_data() -> None:
-    import ray.data  # noqa: F401
-
-
 def _run(state: StageState, work_refs: Sequence[Any], item: bytes) -> Outcome | None:
     """Work on one pickled item, or return None if the stage has failed.
 
@@ -88,7 +72,4 @@ def _run(state: StageState, work_refs: Sequence[Any], item: bytes) -> Outcome | 
     if state.error():
         return None
     with state.running():
-        outcome = guarded(ray.get(work_refs[0]), pickle.loads(item))
-        if outcome.error:
-            raise outcome.error
-        return outcome
+        return measured(ray.get(work_refs[0]), pickle.loads(item))

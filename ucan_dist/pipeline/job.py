@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ucan_dist.cluster.connection import Cluster
-from ucan_dist.cluster.spread import map_with_tasks, start_data_workers
+from ucan_dist.cluster.spread import map_with_tasks
 from ucan_dist.config import Config
 from ucan_dist.data.plan import InputPlan
 from ucan_dist.pipeline.input_pass import InputPass, PartToRead
@@ -53,7 +53,7 @@ class Job:
         """Run a pass over the unfinished parts on Ray Data, and return every task's result by its key."""
         if todo := self.unfinished(tasks):
             self.progress.count(0, len(todo))
-            start_data_workers(self.cluster, len(todo))  # This connects to Ray, which reads its settings on import.
+            self.cluster.warm_up(len(todo))  # This connects to Ray, which reads its settings on import.
             from ucan_dist.pipeline.input_dataset import run_input_pass
 
             reader, on_count = self.survey.reader, functools.partial(self.progress.count, total=len(todo))

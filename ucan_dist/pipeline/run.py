@@ -9,6 +9,7 @@ from ucan_dist.config import Config
 from ucan_dist.errors import InputError, UcanError, explaining, first_line, root_cause
 from ucan_dist.pipeline.build import build_release
 from ucan_dist.pipeline.job import Job
+from ucan_dist.pipeline.preload import preload_for
 from ucan_dist.pipeline.request import Request
 from ucan_dist.progress import Progress
 from ucan_dist.release.cleanup import remove, remove_work, sweep
@@ -109,7 +110,7 @@ def _build_and_publish(request: Request, name: str, address: str | None, fresh: 
         _check_can_publish(output, name)
         with lease(folder, progress.read):
             workspace = Workspace(folder, [output.release(source) for source in cache_sources], suspicious)
-            with Cluster(address, config.resources, marker=(folder, HEARTBEAT)) as cluster:
+            with Cluster(address, config.resources, (folder, HEARTBEAT), preload_for(request, fresh)) as cluster:
                 _build_despite_damage(request, Job(config, request.survey, workspace, cluster, progress), name, fresh)
             with progress.stage("publish"):
                 publish(output, name, config.limits)
