@@ -17,6 +17,8 @@ MAX_DIMENSION = 8_192
 """A map's matrix grows with the square of the dimension, and takes 270 MB at this one."""
 MAX_DOMAINS = 10_000
 """Every domain has a map and a shard of its own. A column with more values is rarely the one that was meant."""
+MAX_EXCLUDED = 10_000
+"""The most ids that one query may exclude. Each can make its search one hit deeper."""
 MAX_HISTORY = 10_000
 """The most ids in one customer's history. With MAX_K, it bounds the work and the memory of one query."""
 MAX_K = 100_000

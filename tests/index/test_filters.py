@@ -1,16 +1,21 @@
-"""Which values a filter on a column of floats matches."""
+"""Which rows a filter passes, for each type of column."""
+
+import math
+from datetime import date, datetime, time
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from ucan_dist.index.filters import passing_rows
+from ucan_dist.cli.where import parse_conditions
+from ucan_dist.errors import InputError
+from ucan_dist.index.filters import FilterColumn
 
 WIDENED = pa.array([4.1, 4.5, None, 0.3, 4.1], pa.float32()).cast(pa.float64())
 
 
 def passing(column, wanted):
-    return np.flatnonzero(passing_rows("rating", column, wanted)).tolist()
+    return np.flatnonzero(FilterColumn("rating", column).passing(wanted)).tolist()
 
 
 @pytest.mark.parametrize("wanted", [4.1, "4.1", "4.10", [4.1], [4.1, 7], np.float32(4.1), float(np.float32(4.1))])
@@ -34,3 +39,77 @@ def test_a_list_may_mix_values_that_float32_rounds_with_others():
 )
 def test_different_float64_values_never_match(values, wanted, rows):
     assert passing(pa.array(values), wanted) == rows
+
+
+BIG = 2**53
+DAYS = [date(2024, 1, 30), date(2024, 1, 31), None, date(2024, 2, 1)]
+NOONS = [day and datetime(day.year, day.month, day.day, 12) for day in DAYS]
+
+
+@pytest.mark.parametrize(
+    ("column", "wanted", "rows"),
+    [
+        (WIDENED, {">=": "4.1"}, [0, 1, 4]),
+        (WIDENED, {">": np.float32(4.1)}, [1]),
+        (WIDENED, {">=": 0.3, "<=": 0.3}, [3]),
+        (WIDENED, {"<": 4.1}, [3]),
+        (WIDENED, {"<": math.inf, ">": -(10**400)}, [0, 1, 3, 4]),
+        (WIDENED, {"!=": 4.1}, [1, 2, 3]),
+        (WIDENED, {"!=": [4.1, None]}, [1, 3]),
+        ([4.1, float(np.float32(4.1))], {">=": 4.1}, [0]),
+        ([BIG, BIG + 1, None], {">": BIG}, [1]),
+        ([BIG, BIG + 1, None], {"<": str(BIG + 1)}, [0]),
+        ([1, 2, 3, None], {">": "1.5", "<=": 2.5}, [1]),
+        ([1, 2, 3, None], {">=": 1.5, "<": "2.5"}, [1]),
+        ([1, 2, 3, None], {">": [1, 2]}, [2]),
+        ([1, None], {"<": 10**30, ">": "-1e999999999"}, [0]),
+        ([1, None], {">": 10**30}, []),
+        (pa.array([2**64 - 1, 2**64 - 2, 0], pa.uint64()), {"=": [2**64 - 1, "0"], ">": -1}, [0, 2]),
+        (DAYS, {">=": "2024-01-31"}, [1, 3]),
+        (DAYS, {">=": datetime(2024, 1, 31, 12)}, [3]),
+        (NOONS, {">": date(2024, 1, 31), "<": "2024-02-01 12:00"}, [1]),
+        (pa.array(NOONS, pa.timestamp("us", "UTC")), {">=": "2024-01-31T13:00+01:00", "<": "2024-02-01"}, [1]),
+        (pa.array(NOONS, pa.timestamp("us", "UTC")), "2024-01-31T12:00", [1]),
+        ([time(9), time(17, 30)], {">": "17:00"}, [1]),
+        ([True, False, None], {"!=": "true"}, [1, 2]),
+        (["apple", "pear", None], {">=": "b"}, [1]),
+        (["9", "10", " 10.5", "9,5", "n/a", None], {">": 9}, [1, 2, 3]),
+        (["9", "10", "10.0"], "10", [1]),
+        ([str(10**25), str(10**25 + 1)], {">": str(10**25)}, [1]),
+        (["2024-01-31 12:00:00", "2024-01-31T12:00:00+05:00", "2024-02-01", "-"], {">": "2024-01-31T09:00"}, [0, 2]),
+        (pa.nulls(9, pa.string()), {"<": 3}, []),
+    ],
+)
+def test_ranges_and_negation_compare_values_as_they_are_meant(column, wanted, rows):
+    assert passing(pa.array(column), wanted) == rows
+
+
+@pytest.mark.parametrize(
+    ("column", "wanted", "message"),
+    [
+        ([1], {">": "many"}, "int64"),
+        ([1.5], {">": math.nan}, "nan is not one"),
+        (["a"], {"<": None}, "None is not one"),
+        (NOONS, {">": 2020}, "2020 is not one"),
+        (NOONS, {">": "2024-01-31T12:00Z"}, "is not one"),
+        (["5", "$1,200"], {">": 3}, r'"\$1,200" in it cannot be read as a number'),
+        (["01/31/2024"], {">": "2024-01-01"}, "cannot be read as a date"),
+    ],
+)
+def test_a_bound_that_cannot_be_compared_is_refused(column, wanted, message):
+    with pytest.raises(InputError, match=message):
+        passing(pa.array(column), wanted)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "where"),
+    [
+        (["note=>5", "note=a=b", "note= x"], {"note": {"=": [">5", "a=b", " x"]}}),
+        (["n>=1", "n < 5", "n!=3"], {"n": {">=": ["1"], "<": ["5"], "!=": ["3"]}}),
+        (["a>=1", "a>>=2"], {"a>": {"=": ["1"], ">=": ["2"]}}),
+        (["n is null", "a> IS NOT NULL"], {"n": {"=": [None]}, "a>": {"!=": [None]}}),
+        (["note=it is null"], {"note": {"=": ["it is null"]}}),
+    ],
+)
+def test_the_commands_conditions_keep_operators_that_are_part_of_a_name_or_a_value(conditions, where):
+    assert parse_conditions(conditions, ["note", "n", "a", "a>"]) == where

@@ -116,7 +116,7 @@ def test_every_k_that_faiss_allows_is_searched_on_the_gpu_with_the_hits_of_the_c
     shards, queries = built
     shard = OpenShard(shards[1].shard.model_copy(update={"gone": gone}), shards[1].locate)
     scores, rows = shard.search(queries[:80], k, {})
-    assert ("search" in stand_in.calls) == (k <= (1_500 if gone else gpu.MAX_SELECTED))
+    assert ("search" in stand_in.calls) == (k <= (1_500 if gone else gpu.MAX_SELECTED - 1))  # One more shows a tie.
     np.testing.assert_allclose(scores[:20], shard.search(queries[:20], k, {})[0], atol=1e-5)
     assert not gone or (rows % 9).all()
 

@@ -28,6 +28,7 @@ def test_every_route_can_pin_and_expect_and_names_what_holds(stored):
         "/search/batch": {"ids": ["south-0"], "within": "north"},
         "/recommend": {"ids": ["south-0"], "within": "north"},
         "/recommend/batch": {"histories": [["south-0"]], "within": "north"},
+        "/get": {"ids": ["south-0"]},
         "/transform": {"domains": "north"},
         "/domains": None,
     }

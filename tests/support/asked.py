@@ -17,11 +17,14 @@ SEARCHES = [
     {"id": "tiny-0", "within": "big", "where": {"zip": "7", "visits": [3, 4, 5]}},
     {"id": "tiny-0", "within": "big", "where": {"zip": 999}},
     {"id": "tiny-1", "within": "tiny", "k": 10_000},
+    {"id": "big-7", "k": 30, "fields": ["note", "zip"], "exclude": ["big-8", "nobody"]},
+    {"id": "tiny-0", "within": ["tiny", "big"], "where": {"zip": {">=": 10, "<": 20}, "visits": {"!=": [3, 4]}}},
 ]
 HISTORIES = [
     {"ids": ["big-1", "big-4000", "chicago-2"], "within": "big"},
     {"ids": ["big-1", "big-4000"], "within": "chicago", "k": 4, "weights": [3, 1], "where": {"zip": [1, 2, 3]}},
     {"ids": ["big-1", "nobody"], "within": "big", "taste": 20, "skip_unknown": True},
+    {"ids": ["big-1", "tiny-1"], "fields": ["note"], "exclude": ["chicago-3"]},
 ]
 
 
@@ -47,6 +50,9 @@ def assert_answers_as_python(service, release):
         assert_same(served, release.search(id, **rest))
     for served, history in zip(hits("/recommend/batch", {"histories": histories, **rest}), histories, strict=True):
         assert_same(served, release.recommend(history, **rest))
+
+    rows = release.get(ids, fields=["note"]).to_pylist()
+    assert service.json("/get", {"ids": ["nobody", *ids], "fields": ["note"], "skip_unknown": True})["rows"] == rows
 
     rest |= {"domain": "big"}
     assert_same(hits("/search", {"vector": VECTORS[0], **rest}), release.search_vector(VECTORS[0], **rest))

@@ -35,7 +35,7 @@ def open_shards(folder, vectors, calibration_queries, cuts=(), gone=(), **settin
 
 
 def search(shards, queries, k, where=None):
-    scores, ids = rank_rows(shards, RankRequest("d", queries, k, where or {}))
+    scores, ids, *_ = rank_rows({"d": shards}, RankRequest(["d"], queries, k, where or {}))
     return scores, np.array(ids.to_pylist(), int).reshape(scores.shape)
 
 

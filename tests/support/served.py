@@ -113,6 +113,7 @@ class Service:
 def assert_same(served, hits):
     assert [(hit["id"], hit["domain"]) for hit in served] == [(hit.id, hit.domain) for hit in hits]
     assert [hit["score"] for hit in served] == pytest.approx([hit.score for hit in hits], abs=1e-5)
+    assert [hit.get("fields", {}) for hit in served] == [hit.fields for hit in hits]
 
 
 def twin(folder, name, copy=shutil.copyfile):

@@ -21,6 +21,7 @@ NODE_GB = 1.5
 def cities(seed):
     table = made_up_cities(SIZES, 24, seed)
     visits = np.random.default_rng(seed).integers(1, 50, len(table))
+    table = table.append_column("note", pa.array([f"note {row}" for row in range(len(table))]))
     return table.append_column("zip", pa.array(np.arange(len(table)) % 50)).append_column("visits", pa.array(visits))
 
 
@@ -39,7 +40,7 @@ def main(folder):
         for seed in range(2):
             pq.write_table(cities(seed), folder / f"{seed}.parquet")
             settings = ["align.steps=0", "align.start=centre", "filters=zip", "columns.weight=visits"]
-            settings += ["index.shard_rows=2500", "index.exact_rows=1000"]
+            settings += ["index.shard_rows=2500", "index.exact_rows=1000", "display=note"]
             places = {"input": folder / f"{seed}.parquet", "output": folder / "out"}
             with contextlib.suppress(ucan_dist.NotPublished):  # the second gives every id an unrelated vector
                 ucan_dist.run(ucan_dist.Config.read(None, settings, **places))

@@ -12,12 +12,25 @@ _SHARED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "--release": {"metavar": "NAME", "help": "use this release (default: the current one)"},
     "--expect-release": {"metavar": "NAME", "help": "fail unless this is the release that would answer"},
     "--expect-space": {"metavar": "ID", "help": "fail unless the release that would answer is in this space"},
-    "--within": {"required": True, "metavar": "DOMAIN", "help": "the domain to search in"},
+    "--within": {
+        "action": "append",
+        "metavar": "DOMAIN",
+        "help": "a domain to search in; may be repeated (default: every domain)",
+    },
     "--where": {
         "action": "append",
-        "metavar": "COLUMN=VALUE",
-        "help": "return only rows with this value; repeat it for more columns, or to allow more values of one",
+        "metavar": "CONDITION",
+        "help": "return only rows that meet it, such as zip=30001, 'price<=20', 'category!=bar' or 'rating is null'; "
+        "repeat it for more conditions, or to allow more values of a column",
     },
+    "--exclude": {"action": "extend", "nargs": "+", "metavar": "ID", "help": "ids that are not to be among the hits"},
+    "--fields": {
+        "action": "extend",
+        "nargs": "*",
+        "metavar": "COLUMN",
+        "help": "the stored columns to give for each row (default: the display and kept columns in a table, else none)",
+    },
+    "--skip-unknown": {"action": "store_true", "help": "ignore ids that are not in the release"},
     "--set": {
         "action": "append",
         "default": [],

@@ -1,6 +1,7 @@
 """Arrays that Python callers hand in, checked and brought to the form that the rest of the package trusts."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -159,6 +160,12 @@ def check_not_continuous(domains: pa.Array) -> None:
             "column. A domain is a group such as a city or a language. Bin the numbers first, for example with "
             "pandas.qcut, or pass them as text if each really names a group."
         )
+
+
+def equal_runs(values: np.ndarray) -> list[slice]:
+    """Return the slice that each distinct value takes up in a sorted array."""
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
 
 
 def ranks_in_order(codes: np.ndarray) -> np.ndarray:

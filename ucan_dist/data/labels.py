@@ -16,6 +16,8 @@ from ucan_dist.errors import InputError, listing
 
 EXACT_FLOATS = {pa.float32(): 2**24, pa.float64(): 2**53}
 NO_WEIGHT = pa.array(["na", "n/a", "#n/a", "null", "none", "-", "\\n"])
+DECIMAL_COMMA = r"^(-?\d+),(\d{1,2}|\d{4,})$|^(-?0),(\d+)$", r"\1\3.\2\4"
+"""A pattern and its replacement, which turn 4,5 into 4.5. In 1,234 the comma may be decimal or not, so that stays."""
 _WHOLE = r"^(-?\d+)(\.0)?$"
 _SAVETXT_WHOLE = r"-?\d\.\d{18}e\+\d\d"
 """`np.savetxt` writes the id 7 as 7.000000000000000000e+00."""
@@ -82,8 +84,7 @@ def as_carried(column: pa.Array, field: pa.Field, is_weight: bool, where: str) -
         column = as_text(column, field.name)
         if is_weight:
             column = pc.if_else(pc.is_in(pc.ascii_lower(column), NO_WEIGHT), None, column)
-            # In 1,234 the comma may be decimal or not, so that is left to fail.
-            column = pc.replace_substring_regex(column, r"^(\d+),(\d{1,2}|\d{4,})$|^(0),(\d+)$", r"\1\3.\2\4")
+            column = pc.replace_substring_regex(column, *DECIMAL_COMMA)
     if column.null_count == len(column):
         return pa.nulls(len(column), field.type)
     if column.type in EXACT_FLOATS and field.type == pa.string():

@@ -7,14 +7,18 @@ with the largest products, and the smallest of those products then bounds all th
 approximate, so the result is too, to the shard's recall.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ucan_dist.index.scans import RowHits
+from ucan_dist.index.library import inner_products
+from ucan_dist.index.scans import RowHits, best_first, without_repeats
 from ucan_dist.index.search import OpenShard
+from ucan_dist.index.searcher import Candidates
+from ucan_dist.index.ties import search_in_order
 
 FIRST_ROWS = 512
 """The most popular rows that every query scores. More would slow each query, and fewer leave more for FAISS."""
@@ -35,14 +39,18 @@ def search_blended(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping
 
     `queries` is (queries, d), with d as in the shard's index. `weight` names the weight column, which holds popularity.
     """
+    return search_in_order(functools.partial(_search, shard, shard.candidates(where), weight), queries, k, shard.ids)
+
+
+def _search(shard: OpenShard, candidates: Candidates, weight: str, queries: np.ndarray, k: int) -> RowHits:
     step = max(1, BLOCK_SCORES // max(FIRST_ROWS, 2 * k))
     starts = range(0, max(len(queries), 1), step)  # With no queries, one empty block gives the result its shape.
-    blocks = [_search_block(shard, queries[start : start + step], k, where, weight) for start in starts]
+    blocks = [_search_block(shard, queries[start : start + step], k, candidates, weight) for start in starts]
     return np.vstack([scores for scores, _ in blocks]), np.vstack([rows for _, rows in blocks])
 
 
-def _search_block(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[str, Any], weight: str) -> RowHits:
-    log_weights, order = _passing_by_weight(shard, where, weight)
+def _search_block(shard: OpenShard, queries: np.ndarray, k: int, candidates: Candidates, weight: str) -> RowHits:
+    log_weights, order = _passing_by_weight(shard, candidates, weight)
     k, num_scored = min(k, len(order)), min(len(order), max(FIRST_ROWS, 2 * k))
     if not k:
         return np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
@@ -50,7 +58,10 @@ def _search_block(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[
     # The three functions below work on the search's state: each query's best `scores` and `rows` so far, its entry in
     # `product_bounds`, and `num_scored`, the number of rows at the front of `order` that have been scored.
     def score(selected: np.ndarray | slice, block: np.ndarray) -> RowHits:
-        return _top_k(queries[selected] @ shard.vectors(block).T + log_weights[block], block[None], k)
+        vectors = shard.vectors(block)
+        places = _top_k(queries[selected] @ vectors.T + log_weights[block], np.arange(len(block)), k)[1]
+        rows = block[places]
+        return best_first(inner_products(queries[selected], vectors, places) + log_weights[rows], rows)
 
     def unsettled() -> np.ndarray:
         """Return the positions of the queries whose best k an unscored row could still enter."""
@@ -60,14 +71,18 @@ def _search_block(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[
 
     def merge(selected: np.ndarray, new_scores: np.ndarray, new_rows: np.ndarray) -> None:
         all_scores, all_rows = np.hstack([scores[selected], new_scores]), np.hstack([rows[selected], new_rows])
-        scores[selected], rows[selected] = _top_k(_without_repeats(all_scores, all_rows), all_rows, k)
+        scores[selected], rows[selected] = _top_k(without_repeats(all_scores, all_rows), all_rows, k)
 
     scores, rows = score(slice(None), order[:num_scored])
     product_bounds = MAX_ROW_LENGTH * np.linalg.norm(queries, axis=1)
     pending = unsettled()
     if len(pending) and len(order) > 4 * num_scored:  # With few rows left, they are simply all scored.
-        products, nearest_rows = shard.search(queries[pending], k + EXTRA_NEAREST, where)
-        merge(pending, products + log_weights[nearest_rows], nearest_rows)
+        products, nearest_rows = shard.searcher.search(queries[pending], k + EXTRA_NEAREST, candidates)
+        best_rows = _top_k(products + log_weights[nearest_rows], nearest_rows, k)[1]
+        # FAISS rounds its products in another way, and a row's score must not depend on how the row was found.
+        distinct, places = np.unique(best_rows, return_inverse=True)
+        best_products = inner_products(queries[pending], shard.vectors(distinct), places.reshape(best_rows.shape))
+        merge(pending, best_products + log_weights[best_rows], best_rows)
         product_bounds[pending] = products[:, -1]
         pending = unsettled()
     while len(pending):
@@ -81,13 +96,13 @@ def _search_block(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[
     return scores, rows
 
 
-def _passing_by_weight(shard: OpenShard, where: Mapping[str, Any], weight: str) -> tuple[np.ndarray, np.ndarray]:
+def _passing_by_weight(shard: OpenShard, candidates: Candidates, weight: str) -> tuple[np.ndarray, np.ndarray]:
     """Return every row's log weight, and the undeleted rows that pass the filter, from the most popular down."""
     log_weights, order = shard.by_weight(weight)
-    allowed = shard.allowed(where)
+    allowed = candidates.mask
     if allowed is None:
         return log_weights, order
-    if SPARSE_FILTER * np.count_nonzero(allowed) < len(order):
+    if SPARSE_FILTER * candidates.size < len(order):
         passing = np.flatnonzero(allowed)
         return log_weights, passing[np.argsort(-log_weights[passing], kind="stable")]
     return log_weights, order[allowed[order]]
@@ -101,11 +116,3 @@ def _top_k(scores: np.ndarray, rows: np.ndarray, k: int) -> RowHits:
         scores, rows = np.take_along_axis(scores, places, 1), np.take_along_axis(rows, places, 1)
     places = np.lexsort((rows, -scores))
     return np.take_along_axis(scores, places, 1), np.take_along_axis(rows, places, 1)
-
-
-def _without_repeats(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the scores with minus infinity for a row's second appearance, as when FAISS has already found it."""
-    places = np.argsort(rows, axis=1, kind="stable")
-    repeats = np.zeros(rows.shape, bool)
-    np.put_along_axis(repeats, places[:, 1:], np.diff(np.take_along_axis(rows, places, 1)) == 0, 1)
-    return np.where(repeats, -np.inf, scores)

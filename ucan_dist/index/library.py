@@ -87,6 +87,19 @@ def zero_padded(vectors: np.ndarray, width: int) -> np.ndarray:
     return padded
 
 
+def inner_products(queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return each query's inner products with its own `rows` (queries, n) of `vectors`, and minus infinity for row -1.
+
+    A matrix product rounds an entry differently with its place and with the size of the batch. These do not, so copies
+    of one vector always tie. `queries` and `vectors` are equally wide, contiguous and in float32.
+    """
+    products, rows = np.empty(rows.shape, np.float32), np.ascontiguousarray(rows, np.int64)
+    faiss.fvec_inner_products_by_idx(
+        *map(faiss.swig_ptr, (products, queries, vectors, rows)), queries.shape[1], *rows.shape
+    )
+    return products
+
+
 def max_effort(index: Any) -> int:
     """Return the effort of the widest search: all lists of an IVF index, or a wide search of a graph.
 

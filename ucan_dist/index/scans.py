@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import faiss
 import numpy as np
 
+from ucan_dist.index.library import inner_products
+
 RowHits = tuple[np.ndarray, np.ndarray]
 """Scores and rows, each of the shape (queries, k) and best first. A missing hit has the row -1."""
 MIN_SORTED_QUERIES = 128
@@ -45,19 +47,17 @@ class ListScan:
     def __init__(
         self, index: Any, centroids: np.ndarray, lists: np.ndarray, queries: np.ndarray, k: int, selector: Any
     ) -> None:
-        self._index, self._queries, self._k, self._selector = index, queries, k, selector
+        self._index, self._centroids, self._queries, self._k, self._selector = index, centroids, queries, k, selector
         self._lists, self.max_effort, self._scanned = lists, len(lists), 0
         # One product for each query, since a product of two matrices rounds differently with the size of the batch.
         scores = (queries[:, None] @ centroids.T)[:, 0]
-        self._scores = scores if len(lists) == len(centroids) else scores.take(lists, 1)
-        self._order = _best_first(self._scores)
+        self._order = _columns_by_score(scores if len(lists) == len(centroids) else scores.take(lists, 1))
 
     def widen(self, pending: np.ndarray, effort: int, before: RowHits | None) -> RowHits:
         """Scan the next lists, up to `effort` in all, and merge their hits with those from `before`."""
         places, self._scanned = self._order[pending, self._scanned : effort], effort
-        lists, list_scores = self._lists[places], self._scores[pending[:, None], places]
-        new_hits = scan_lists(self._index, self._queries[pending], self._k, lists, list_scores, self._selector)
-        return merge_row_hits(before, new_hits)
+        queries, lists = self._queries[pending], self._lists[places]
+        return merge_row_hits(before, scan_lists(self._index, self._centroids, queries, self._k, lists, self._selector))
 
 
 class RepeatedSearch:
@@ -71,7 +71,7 @@ class RepeatedSearch:
         return self._search(pending, effort)
 
 
-def _best_first(scores: np.ndarray) -> np.ndarray:
+def _columns_by_score(scores: np.ndarray) -> np.ndarray:
     """Return the columns of each row of float32 scores, from the highest score down."""
     # A sort is several times quicker than an argsort. As float64, a score has 29 spare bits that can carry its column.
     keys = np.negative(scores, dtype=np.float64)
@@ -89,29 +89,46 @@ def merge_row_hits(before: RowHits | None, more: RowHits) -> RowHits:
 
 
 def merge_new_hits(before: RowHits, more: RowHits) -> tuple[RowHits, np.ndarray]:
-    """Return the best k of two answers with k hits each, and how many of those only `more` had, for each query."""
+    """Return the best k of two answers with k hits each, and whether only `more` had each of those (queries, k)."""
     is_repeat = (more[1][:, :, None] == before[1][:, None]).any(2)
     scores, rows = np.hstack([before[0], np.where(is_repeat, -np.inf, more[0])]), np.hstack([before[1], more[1]])
     k = before[0].shape[1]
     best = np.arange(len(rows))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return (scores[best], rows[best]), (best[1] >= k).sum(1)
+    return (scores[best], rows[best]), best[1] >= k
+
+
+def without_repeats(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the scores with minus infinity wherever a query's hits have a row for the second time."""
+    places = np.argsort(rows, axis=1, kind="stable")
+    repeats = np.zeros(rows.shape, bool)
+    np.put_along_axis(repeats, places[:, 1:], np.diff(np.take_along_axis(rows, places, 1)) == 0, 1)
+    return np.where(repeats, -np.inf, scores)
+
+
+def best_first(scores: np.ndarray, rows: np.ndarray) -> RowHits:
+    """Return each query's hits from the highest score down."""
+    if (scores[:, 1:] <= scores[:, :-1]).all():
+        return scores, rows
+    order = np.arange(len(rows))[:, None], np.argsort(-scores, axis=1)
+    return scores[order], rows[order]
 
 
 def scan_lists(
-    index: Any, queries: np.ndarray, k: int, lists: np.ndarray, list_scores: np.ndarray, selector: Any = None
+    index: Any, centroids: np.ndarray, queries: np.ndarray, k: int, lists: np.ndarray, selector: Any = None
 ) -> RowHits:
-    """Return each query's best k in its own `lists` (queries, lists), whose centroids score `list_scores` for it."""
+    """Return each query's best k in its own `lists` (queries, lists). `centroids` is (all lists, d)."""
     order = None
     if len(queries) >= MIN_SORTED_QUERIES:
         # Queries with the same lowest list share most of their lists, and taken in a row they find those in the cache.
         # That halves the time for 2,000 queries on a shard of 100,000 rows.
         order = lists.min(1).argsort()
-        queries, lists, list_scores = queries[order], lists[order], list_scores[order]
+        queries, lists = queries[order], lists[order]
     scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
     settings = faiss.SearchParametersIVF()
     settings.nprobe, settings.sel = lists.shape[1], selector
     # FAISS's Python form of this call takes no parameters. Its C form takes the addresses of contiguous arrays.
-    lists, list_scores = np.ascontiguousarray(lists), np.ascontiguousarray(list_scores)
+    lists = np.ascontiguousarray(lists)
+    list_scores = inner_products(queries, centroids, lists)  # A code is relative to its centroid, so these are added.
     addresses = map(faiss.swig_ptr, (lists, list_scores, scores, rows))
     index.search_preassigned_c(len(queries), faiss.swig_ptr(queries), k, *addresses, False, settings)
     if order is not None:

@@ -1,7 +1,7 @@
-"""One shard, opened for queries: its FAISS index, and the ids and filter columns of its rows."""
+"""One shard, opened for queries: its FAISS index, and the ids and stored columns of its rows."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ import pyarrow.compute as pc
 
 from ucan_dist.data.keys import find_sorted
 from ucan_dist.data.sampling import log_weights
-from ucan_dist.index.filters import passing_rows
+from ucan_dist.index.filters import FilterColumn
 from ucan_dist.index.library import read_index
+from ucan_dist.index.row_files import COLUMN_PREFIX, read_row_file
 from ucan_dist.index.scans import RowHits
 from ucan_dist.index.searcher import Candidates, Searcher
 from ucan_dist.index.shard import Shard
+from ucan_dist.index.ties import search_in_order
 
 
 class OpenShard:
-    """A shard whose two files are memory-mapped when they are first needed. Threads may share it.
+    """A shard whose files are memory-mapped when they are first needed. Threads may share it.
 
     `locate` turns the name of a file in the release into a local path. A row is known by its number in the index.
     """
@@ -26,6 +28,7 @@ class OpenShard:
     def __init__(self, shard: Shard, locate: Callable[[str], str]) -> None:
         self.shard, self.locate = shard, locate
         self._weight_orders: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._filter_columns: dict[str, FilterColumn] = {}
 
     @functools.cached_property
     def searcher(self) -> Searcher:
@@ -35,8 +38,13 @@ class OpenShard:
 
     @functools.cached_property
     def table(self) -> pa.RecordBatch:
-        """The ids, keys and filter columns, as `build.rows_file` wrote them."""
-        return pa.ipc.open_file(pa.memory_map(self.locate(self.shard.rows_file))).get_batch(0)
+        """The ids, keys and filter columns, as `row_files` wrote them."""
+        return read_row_file(self.locate(self.shard.rows_file))
+
+    @functools.cached_property
+    def display_table(self) -> pa.RecordBatch:
+        """The columns that are stored for display alone. Only the shards of a release with such columns have this."""
+        return read_row_file(self.locate(self.shard.display_file))
 
     @functools.cached_property
     def live(self) -> np.ndarray | None:
@@ -57,9 +65,11 @@ class OpenShard:
         """The sorted keys, the row that each key belongs to, and each row's id."""
         return self.table["key"].to_numpy(), self.table["row"].to_numpy(), self.table["id"]
 
-    def open(self, weight: str | None) -> None:
+    def open(self, weight: str | None, display: Sequence[str] = ()) -> None:
         """Do now the work that the first query would otherwise do. `weight` names the popularity column."""
         self.ids(np.zeros(1, np.int64))
+        for name in display:
+            self.column(name)
         self.searcher.prepare()
         if weight:
             self.by_weight(weight)
@@ -67,6 +77,15 @@ class OpenShard:
     def ids(self, rows: np.ndarray) -> pa.Array:
         """Return the ids of these rows."""
         return self._columns[2].take(rows)
+
+    def column(self, name: str) -> pa.Array:
+        """Return a stored column, with a value for each row."""
+        stored_name = COLUMN_PREFIX + name
+        return (self.table if stored_name in self.table.schema.names else self.display_table)[stored_name]
+
+    def fields(self, rows: np.ndarray, names: Sequence[str]) -> pa.StructArray:
+        """Return these rows' values in one or more stored columns."""
+        return pa.StructArray.from_arrays([self.column(name).take(rows) for name in names], names)
 
     def find(self, keys: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions in `keys` and `ids` of the rows that are live here, and their row numbers."""
@@ -88,19 +107,23 @@ class OpenShard:
     def by_weight(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the log of each row's popularity in `column`, and the rows from the most popular down."""
         if column not in self._weight_orders:
-            weights = log_weights(self.table[f"column:{column}"].fill_null(0).to_numpy())
+            weights = log_weights(self.column(column).fill_null(0).to_numpy())
             self._weight_orders[column] = weights, np.argsort(-weights, kind="stable")
         return self._weight_orders[column]
 
-    def allowed(self, where: Mapping[str, Any]) -> np.ndarray | None:
-        """Return whether each row is live and passes the filter, or None if every row does."""
+    def candidates(self, where: Mapping[str, Any]) -> Candidates:
+        """Return the rows that are live and pass the filter."""
+        if not where:
+            return self._live_candidates
         allowed = self.live
         for name, wanted in where.items():
-            passes = passing_rows(name, self.table[f"column:{name}"], wanted)
+            if name not in self._filter_columns:
+                self._filter_columns[name] = FilterColumn(name, self.column(name))
+            passes = self._filter_columns[name].passing(wanted)
             allowed = passes if allowed is None else allowed & passes
-        return allowed
+        return Candidates(self.shard.rows, allowed)
 
     def search(self, queries: np.ndarray, k: int, where: Mapping[str, Any], widen: bool = False) -> RowHits:
         """Return k hits for each query, or all there are. `widen` is as in `Searcher.search`."""
-        candidates = Candidates(self.shard.rows, self.allowed(where)) if where else self._live_candidates
-        return self.searcher.search(queries, k, candidates, widen=widen)
+        search = functools.partial(self.searcher.search, candidates=self.candidates(where), widen=widen)
+        return search_in_order(search, queries, k, self.ids)

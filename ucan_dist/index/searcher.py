@@ -22,12 +22,13 @@ import numpy as np
 
 from ucan_dist.errors import UcanError
 from ucan_dist.index import gpu
-from ucan_dist.index.library import max_effort, search_parameters, without_padding, zero_padded
+from ucan_dist.index.library import inner_products, max_effort, search_parameters, without_padding, zero_padded
 from ucan_dist.index.scans import (
     ListScan,
     RepeatedSearch,
     RowHits,
     Scan,
+    best_first,
     fetch_depth,
     first_passing,
     merge_new_hits,
@@ -37,7 +38,9 @@ from ucan_dist.index.scans import (
 )
 
 MEASURED_K = 10
-"""Recall is measured for this many hits. A search by id asks for one more, and leaves out the row itself."""
+"""Recall is measured for this many hits."""
+PLAIN_K = MEASURED_K + 2
+"""A plain search finds this many: one more may be the query's own row, and another shows whether the last is a tie."""
 LATE_HITS = 4
 """A plain search scans as many lists again if this many hits came from the further half of its lists. Few queries like
 the measured ones have so many, and most queries whose neighbours are spread evenly over the lists do."""
@@ -122,7 +125,7 @@ class Searcher:
             return self._score_all(queries, k, candidates)
         if max(self.effort, MIN_EFFORT) >= self._max_effort:
             scores, rows = self._search_once(queries, k, self._max_effort, candidates)
-        elif candidates.share >= PLAIN_SHARE and k <= MEASURED_K + 1 and not widen and self.usual_score is not None:
+        elif candidates.share >= PLAIN_SHARE and k <= PLAIN_K and not widen and self.usual_score is not None:
             scores, rows = self._search_plain(queries, k, candidates)
         else:
             scores, rows = self._search_widening(
@@ -156,7 +159,15 @@ class Searcher:
     def _search_cpu(self, queries: np.ndarray, k: int, effort: int, candidates: Candidates) -> RowHits:
         if candidates.mask is not None and self._ivf is None and effort == self._max_effort > 0:
             return self._score_all(queries, k, candidates)  # Even the widest graph search stays near the query.
-        return self._inner.search(queries, k, params=search_parameters(self._inner, effort, candidates.selector))
+        if self._centroids is not None:
+            lists = self._quantizer.search(queries, effort)[1]
+            return scan_lists(self._inner, self._centroids, queries, k, lists, candidates.selector)
+        scores, rows = self._inner.search(
+            queries, k, params=search_parameters(self._inner, effort, candidates.selector)
+        )
+        if self._flat_rows is None:
+            return scores, rows
+        return best_first(inner_products(queries, self._flat_rows, rows), rows)
 
     def _search_plain(self, queries: np.ndarray, k: int, candidates: Candidates) -> RowHits:
         """Search at the measured effort, and widen only the queries that turn out unlike the measured ones.
@@ -164,27 +175,28 @@ class Searcher:
         A mask is applied to the hits, since FAISS scans much more slowly with one. The effort grows so that as many
         candidates are scanned as without a mask.
         """
-        depth, share = max(k, MEASURED_K), candidates.share
+        depth, share, centroids = PLAIN_K, candidates.share, self._centroids
         effort = min(self._max_effort, round(max(self.effort, MIN_EFFORT) / share))
-        fetched, list_scores, lists = fetch_depth(depth, share), None, None
-        if self._centroids is not None:
-            list_scores, lists = self._quantizer.search(queries, min(2 * effort, self._max_effort))
-        if lists is None or list_scores is None or self._gpu.suits(len(queries), fetched, effort):
+        fetched, lists = fetch_depth(depth, share), None
+        if centroids is not None:
+            lists = self._quantizer.search(queries, min(2 * effort, self._max_effort))[1]
+        if lists is None or centroids is None or self._gpu.suits(len(queries), fetched, effort):
             scores, rows = self._search_once(queries, fetched, effort, self._all_rows)
         else:
-            scores, rows = scan_lists(self._inner, queries, fetched, lists[:, :effort], list_scores[:, :effort])
+            scores, rows = scan_lists(self._inner, centroids, queries, fetched, lists[:, :effort])
         far = scores[:, MEASURED_K - 1] < self.usual_score
         unusual, wide_effort = far.copy(), 2 * effort
         if candidates.mask is not None:
             (scores, rows), short = first_passing((scores, rows), candidates.mask, depth)
             unusual, wide_effort = far | short, self._wide_effort(depth, candidates)
-        if lists is not None and list_scores is not None and effort < self._max_effort:
-            late_hits = (self._list_of_row[rows][:, :, None] == lists[:, None, effort // 2 : effort]).sum((1, 2))
+        if lists is not None and centroids is not None and effort < self._max_effort:
+            hit_lists = self._list_of_row[rows[:, :MEASURED_K]]
+            late_hits = (hit_lists[:, :, None] == lists[:, None, effort // 2 : effort]).sum((1, 2))
             if (late := (late_hits >= LATE_HITS) & ~unusual).any():
-                further = lists[late, effort:], list_scores[late, effort:]
-                more = scan_lists(self._inner, queries[late], depth, *further, candidates.selector)
-                (scores[late], rows[late]), num_new = merge_new_hits((scores[late], rows[late]), more)
-                unusual[late] = num_new > SETTLED_HITS
+                further = lists[late, effort:]
+                more = scan_lists(self._inner, centroids, queries[late], depth, further, candidates.selector)
+                (scores[late], rows[late]), is_new = merge_new_hits((scores[late], rows[late]), more)
+                unusual[late] = is_new[:, :MEASURED_K].sum(1) > SETTLED_HITS
         if unusual.any():
             # The tolerance was not measured on queries that are far from every row, and they need about half of it.
             for selected, tolerance in ((far, self.tolerance / 2), (unusual & ~far, self.tolerance)):
@@ -196,7 +208,7 @@ class Searcher:
 
     def _wide_effort(self, k: int, candidates: Candidates) -> int:
         """Return the least effort of a widened search. More hits, or fewer rows to choose from, lie further out."""
-        reach = math.sqrt(max(1, k / (MEASURED_K + 1)) / candidates.share)
+        reach = math.sqrt(max(1, k / PLAIN_K) / candidates.share)
         return math.ceil(max(self.effort, MIN_WIDENED_EFFORT) * reach)
 
     def _search_widening(
@@ -228,9 +240,12 @@ class Searcher:
         """Search exactly, by scoring every candidate as the index holds it."""
         every_row = np.arange(candidates.size) if candidates.mask is None else np.flatnonzero(candidates.mask)
         step, hits = max(k, FEW_ROWS, BLOCK_VALUES // self._width), None
+        queries = np.ascontiguousarray(queries[:, : self._width])
         for start in range(0, len(every_row), step):
             rows = every_row[start : start + step]
-            scores, places = faiss.knn(queries[:, : self._width], self.vectors(rows), k, faiss.METRIC_INNER_PRODUCT)
+            vectors = self.vectors(rows)
+            places = faiss.knn(queries, vectors, k, faiss.METRIC_INNER_PRODUCT)[1]
+            scores, places = best_first(inner_products(queries, vectors, places), places)
             hits = merge_row_hits(hits, (scores, np.where(places < 0, -1, rows[places])))
         assert hits is not None
         return hits
@@ -247,6 +262,13 @@ class Searcher:
         if not isinstance(self._inner, faiss.IndexIVFFlat | faiss.IndexIVFScalarQuantizer):
             return None
         return self._quantizer.reconstruct_n() if isinstance(self._quantizer, faiss.IndexFlat) else None
+
+    @functools.cached_property
+    def _flat_rows(self) -> np.ndarray | None:
+        """A view of the rows (rows, d), if the index holds them as they are."""
+        if not isinstance(self._inner, faiss.IndexFlat):
+            return None
+        return faiss.rev_swig_ptr(self._inner.get_xb(), self._inner.ntotal * self._inner.d).reshape(-1, self._inner.d)
 
     @functools.cached_property
     def _quantizer(self) -> Any:

@@ -1,9 +1,8 @@
-"""The batch export: the top k in one domain for every row of another, as Parquet."""
+"""The batch export: the top k in one or more domains for every row of a domain, as Parquet."""
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,11 +12,12 @@ from ucan_dist.cluster.spread import map_with_tasks
 from ucan_dist.config import Resources
 from ucan_dist.data.arrays import unit_rows
 from ucan_dist.data.row_ranges import RowRange, split_ranges
-from ucan_dist.errors import InputError, explaining, unknown
+from ucan_dist.errors import InputError, explaining, listing, unknown
 from ucan_dist.progress import Progress
 from ucan_dist.release.aligned import AlignedReader, row_groups
 from ucan_dist.release.manifest import TASK_RECORDS
 from ucan_dist.release.query.opened import Release
+from ucan_dist.release.query.spec import QuerySpec
 from ucan_dist.storage.folder import Folder, check_reachable
 from ucan_dist.storage.hashing import fingerprint
 
@@ -30,19 +30,18 @@ WARNINGS_KEY = "ucan_dist.warnings"
 """The key in each file's metadata that holds a JSON list of sentences, if a domain has failed."""
 
 
-def export(
-    release: Release, source: str, within: str, to: str, k: int, where: Mapping[str, Any], address: str | None
-) -> None:
-    """Write the top `k` hits in `within` for every row of `source`, as Parquet files in the folder `to`.
+def export(release: Release, source: str, spec: QuerySpec, to: str, address: str | None) -> None:
+    """Write the hits of a search from every row of the domain `source`, as Parquet files in the folder `to`.
 
     The same export run again writes only the files that are missing.
     """
-    release.check_query(within, k, where)
+    spec, k = spec._replace(domain=source), spec.k
+    within = release.check_query(spec)
     if source not in release.domains:
         raise unknown("domain", source, release.domains)
     records = json.loads(release.manifest.read(release.folder, TASK_RECORDS))
     groups = row_groups(record["result"]["files"] for key, record in records.items() if key.startswith("part-"))[source]
-    name = fingerprint(release.name, source, within, k, repr(sorted(where.items())))[:8]
+    name = fingerprint(release.name, within, repr(spec._replace(within=None)))[:8]  # A set prints in any order.
     files = {
         f"top-{name}-{number:05d}.parquet": ranges
         for number, ranges in enumerate(split_ranges(groups, min(TASK_QUERIES, TASK_HITS // k)))
@@ -57,7 +56,7 @@ def export(
     folder.check_writable()
     todo = [item for item in files.items() if item[0] not in existing]
     with explaining(), Cluster(address, Resources()) as cluster, progress.stage("export"):
-        work = functools.partial(_export, release.output, release.name, source, within, k, where, folder)
+        work = functools.partial(_export, release.output, release.name, spec, folder)
         if todo:
             progress.count(0, len(todo))
             for count, _ in enumerate(map_with_tasks(cluster, work, todo, device=True, name="ucan-export"), 1):
@@ -68,7 +67,7 @@ def export(
             )
         folder.write(DONE, b"")
         rows = sum(row_range.rows for row_range in groups)
-        progress.summary = f"the top {k} in {within} for {rows:,} rows of {source}"
+        progress.summary = f"the top {k} in {listing(within, 3)} for {rows:,} rows of {source}"
 
 
 @functools.lru_cache(1)
@@ -78,22 +77,13 @@ def _open(output: str, name: str) -> tuple[Release, AlignedReader]:
     return release, AlignedReader.of_release(release.folder, release.manifest)
 
 
-def _export(
-    output: str,
-    name: str,
-    source: str,
-    within: str,
-    k: int,
-    where: Mapping[str, Any],
-    folder: Folder,
-    item: tuple[str, Sequence[RowRange]],
-) -> None:
+def _export(output: str, name: str, spec: QuerySpec, folder: Folder, item: tuple[str, Sequence[RowRange]]) -> None:
     """Search with the rows in some ranges, and write their hits as one file."""
     release, reader = _open(output, name)
     rows, vectors = reader.read(item[1])
     ids = rows["id"].combine_chunks()
-    answer = release.answer_aligned(ids, unit_rows(vectors), source, within, k, where)
-    hits = answer.table().set_column(0, "query", ids.take(answer.query))
+    answer = release.answer_aligned(ids, unit_rows(vectors), spec)
+    hits = answer.table().set_column(0, "query", ids.take(answer.columns.query))
     folder.write(item[0], _to_parquet(hits, answer.warnings()))
 
 

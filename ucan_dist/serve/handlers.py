@@ -10,10 +10,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from ucan_dist.release.query.answer import Answer, FailedAlignmentWarning
+from ucan_dist.release.query.fields import json_table
 from ucan_dist.release.query.opened import Release
+from ucan_dist.release.query.spec import BatchExclude, BatchWithin, QuerySpec
 from ucan_dist.serve.schemas import (
+    GetRequest,
+    QueryOptions,
     RecommendBatchRequest,
-    RecommendOptions,
     RecommendRequest,
     RequestBody,
     SearchBatchRequest,
@@ -22,7 +25,11 @@ from ucan_dist.serve.schemas import (
 )
 
 MAX_BATCHED_SIZE = 256
-"""A query with a larger k or a longer history is answered alone, since it would delay every other in its batch."""
+"""A query with a larger k, or with a longer history or list of excluded ids, is answered alone, since it would delay
+every other in its batch."""
+MAX_BATCHED_DOMAINS = 32
+"""The same holds for a query that names more domains than this. One that searches them all shares a batch only with
+others that do."""
 
 
 def batch_key(request: RequestBody) -> Hashable | None:
@@ -30,45 +37,58 @@ def batch_key(request: RequestBody) -> Hashable | None:
 
     The key holds every field that a call on the release takes once for all of its queries.
     """
-    if isinstance(request, SearchRequest) and request.k <= MAX_BATCHED_SIZE:
-        return request.id is None, request.k, repr(request.where), request.domain, request.vector_release
-    if isinstance(request, RecommendRequest) and max(request.k, len(request.ids)) <= MAX_BATCHED_SIZE:
-        is_unweighted = request.weights is None
-        return request.k, repr(request.where), request.domain, request.taste, request.skip_unknown, is_unweighted
-    return None
+    if not isinstance(request, SearchRequest | RecommendRequest):
+        return None
+    if isinstance(request.within, frozenset) and len(request.within) > MAX_BATCHED_DOMAINS:
+        return None
+    size = max(request.k, len(request.exclude or ()))
+    key = request.k, repr(request.where), request.domain, repr(request.fields), request.within is None
+    if isinstance(request, SearchRequest):
+        return (key, request.id is None, request.vector_release) if size <= MAX_BATCHED_SIZE else None
+    is_small = max(size, len(request.ids)) <= MAX_BATCHED_SIZE
+    return (key, request.taste, request.skip_unknown, request.weights is None) if is_small else None
 
 
 def search(release: Release, requests: Sequence[SearchRequest]) -> list[bytes]:
     """Answer single searches, which are either all by id or all by vector."""
-    options, within = requests[0], [request.within for request in requests]
-    by_vector = options.id is None
-    queries = [request.vector if by_vector else request.id for request in requests]
-    return _response_per_query(release, _run_search(release, options, by_vector, queries, within), within)
+    spec, first = _spec_of_singles(requests), requests[0]
+    queries: list[Any] = [request.vector if first.id is None else request.id for request in requests]
+    if first.id is None:
+        return _response_per_query(release, release.answer_vectors(queries, spec, first.vector_release))
+    return _response_per_query(release, release.answer_ids(queries, spec))
 
 
 def search_batch(release: Release, requests: Sequence[SearchBatchRequest]) -> list[bytes]:
     """Answer one request that holds many ids or vectors."""
     (request,) = requests
-    queries: list[Any] = request.ids or request.vectors or []
-    within = [request.within] * len(queries)
-    answer = _run_search(release, request, request.ids is None, queries, within)
-    return [_response(release, answer.warnings(), hits=_hits_per_query(answer, within))]
+    spec = _spec(request, request.within, request.exclude)
+    if request.ids is None:
+        return [_batch_response(release, release.answer_vectors(request.vectors or [], spec, request.vector_release))]
+    return [_batch_response(release, release.answer_ids(request.ids, spec))]
 
 
 def recommend(release: Release, requests: Sequence[RecommendRequest]) -> list[bytes]:
     """Answer requests that each hold one history."""
-    options, within = requests[0], [request.within for request in requests]
-    weights = None if options.weights is None else [request.weights for request in requests]
-    answer = _run_recommend(release, options, [request.ids for request in requests], weights, within)
-    return _response_per_query(release, answer, within)
+    histories, first = [request.ids for request in requests], requests[0]
+    weights = None if first.weights is None else [request.weights or [] for request in requests]
+    return _response_per_query(
+        release, release.answer_histories(histories, _spec_of_singles(requests), weights, first.taste)
+    )
 
 
 def recommend_batch(release: Release, requests: Sequence[RecommendBatchRequest]) -> list[bytes]:
     """Answer one request that holds many histories."""
     (request,) = requests
-    within = [request.within] * len(request.histories)
-    answer = _run_recommend(release, request, request.histories, request.weights, within)
-    return [_response(release, answer.warnings(), hits=_hits_per_query(answer, within))]
+    spec = _spec(request, request.within, request.exclude)
+    answer = release.answer_histories(request.histories, spec, request.weights, request.taste, request.skip_unknown)
+    return [_batch_response(release, answer)]
+
+
+def get(release: Release, requests: Sequence[GetRequest]) -> list[bytes]:
+    """Answer one request for rows by their ids."""
+    (request,) = requests
+    rows = json_table(release.answer_get(request.ids, request.domain, request.fields, request.skip_unknown))
+    return [_response(release, release.warnings_for(row["domain"] for row in rows), rows=rows)]
 
 
 def transform(release: Release, requests: Sequence[TransformRequest]) -> list[bytes]:
@@ -79,34 +99,25 @@ def transform(release: Release, requests: Sequence[TransformRequest]) -> list[by
     return [_response(release, release.warnings_for(domains), vectors=vectors)]
 
 
-def _run_search(release: Release, options: Any, by_vector: bool, queries: list[Any], within: list[str]) -> Answer:
-    """Search for `queries[i]` in the domain `within[i]`, with the k, filters and domain of the request `options`."""
-    if by_vector:
-        return release.answer_vectors(queries, options.domain, within, options.k, options.where, options.vector_release)
-    return release.answer_ids(queries, within, options.k, options.where, options.domain)
+def _spec(request: QueryOptions, within: BatchWithin, exclude: BatchExclude) -> QuerySpec:
+    skip_unknown = getattr(request, "skip_unknown", False)
+    return QuerySpec(within, request.k, request.where, request.domain, request.fields, exclude, skip_unknown)
 
 
-def _run_recommend(
-    release: Release, options: RecommendOptions, histories: list[Any], weights: Any, within: list[str]
-) -> Answer:
-    return release.answer_histories(
-        histories, within, options.k, options.where, options.domain, weights, options.taste, options.skip_unknown
-    )
+def _spec_of_singles(requests: Sequence[SearchRequest | RecommendRequest]) -> QuerySpec:
+    """Return the arguments of one call that answers all these requests, which have the same `batch_key`."""
+    exclude = [request.exclude or () for request in requests] if any(request.exclude for request in requests) else None
+    return _spec(requests[0], [request.within for request in requests], exclude)
 
 
-def _response_per_query(release: Release, answer: Answer, within: Sequence[str]) -> list[bytes]:
+def _response_per_query(release: Release, answer: Answer) -> list[bytes]:
     """Return a response for each query, with the warnings of that query alone."""
-    hits_per_query = _hits_per_query(answer, within)
-    return [_response(release, answer.warnings(query), hits=hits) for query, hits in enumerate(hits_per_query)]
+    return [_response(release, answer.warnings(query), hits=hits) for query, hits in enumerate(answer.json_hits())]
 
 
-def _hits_per_query(answer: Answer, within: Sequence[str]) -> list[list[dict[str, Any]]]:
-    """Regroup an answer, which has one row for each hit, into a list of hits for each query."""
-    hits: list[list[dict[str, Any]]] = [[] for _ in within]
-    ids = answer.id.to_numpy(zero_copy_only=False).tolist()
-    for query, id, score in zip(answer.query.tolist(), ids, answer.score.tolist(), strict=True):
-        hits[query].append({"id": id, "domain": within[query], "score": score})
-    return hits
+def _batch_response(release: Release, answer: Answer) -> bytes:
+    skipped = {"skipped": answer.skipped.tolist()} if len(answer.skipped) else {}
+    return _response(release, answer.warnings(), hits=answer.json_hits(), **skipped)
 
 
 def _response(release: Release, warnings: Sequence[FailedAlignmentWarning], **fields: Any) -> bytes:

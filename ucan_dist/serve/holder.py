@@ -109,5 +109,5 @@ class Holder:
         folder, manifest = self._output.open(name)
         locate = functools.partial(local_path, folder, manifest, copy=True)
         shards = LocalShards(partition_shards(manifest, self._num_parts)[self._part], locate)
-        shards.open_all(manifest.settings["columns"]["weight"])
+        shards.open_all(manifest.settings["columns"]["weight"], manifest.display)
         return shards

@@ -69,6 +69,9 @@ _QUERY_ENDPOINTS = (
         "Recommend rows for many histories at once",
     ),
     _QueryEndpoint(
+        "/get", handlers.get, schemas.GetRequest, schemas.RowsResponse, "Fetch rows' aligned vectors and stored columns"
+    ),
+    _QueryEndpoint(
         "/transform", handlers.transform, schemas.TransformRequest, schemas.TransformResponse, "Align raw vectors"
     ),
 )
@@ -116,7 +119,8 @@ def create_app(
         from_report = release.report.model_dump(
             include={"domains", "target", "dimension", "widths", "space", "release"}
         )
-        return schemas.DomainsResponse(**from_report, filters=release.manifest.filters)
+        filters = release.manifest.filters
+        return schemas.DomainsResponse(**from_report, filters=filters, fields=filters + release.manifest.display)
 
     @app.get("/health", summary="Return the state, always with status 200")
     async def health() -> schemas.ServiceState:

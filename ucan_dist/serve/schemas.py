@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
-from ucan_dist.config import MAX_HISTORY, MAX_TASTE
+from ucan_dist.config import MAX_DOMAINS, MAX_EXCLUDED, MAX_HISTORY, MAX_TASTE
 from ucan_dist.errors import InputError, shortened, unknown
+from ucan_dist.index.filters import RANGES
 from ucan_dist.records import Verdict
 
 # These limits bound the time and memory that one request can take. They are far above what a usual query needs.
@@ -19,7 +20,7 @@ MAX_BATCH = 1_000
 """The most queries or vectors in one request."""
 MAX_K = 10_000
 MAX_HITS = 100_000
-"""The most hits in one response (queries times k), and also the most ids in all the histories of one request."""
+"""The most hits in one response (queries times k), and the most ids in all its histories or exclusions."""
 MAX_NAME_CHARACTERS = 4_096
 """The longest id, domain name or column name."""
 MAX_FILTER_VALUES = 10_000
@@ -37,14 +38,38 @@ def _parse_name(value: Any) -> str:
     raise ValueError(f"Input should be a whole number, or text of 1 to {MAX_NAME_CHARACTERS:,} characters")
 
 
-def _parse_filter(value_or_list: Any) -> Any:
-    """Check the shape of one column's filter. The release checks the values against the column's type."""
-    values = value_or_list if isinstance(value_or_list, list) else [value_or_list]
-    if len(values) > MAX_FILTER_VALUES or any(isinstance(value, list | dict) for value in values):
-        raise ValueError(f"Input should be a value, or a list of at most {MAX_FILTER_VALUES:,} values")
-    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
-        raise ValueError("Input should be a finite number")
-    return value_or_list
+def _parse_filter(wanted: Any) -> Any:
+    """Check the shape of one column's filter. The release checks the operators, and the values' types."""
+    for value_or_list in wanted.values() if isinstance(wanted, dict) else [wanted]:
+        values = value_or_list if isinstance(value_or_list, list) else [value_or_list]
+        if len(values) > MAX_FILTER_VALUES or any(isinstance(value, list | dict) for value in values):
+            raise ValueError(f"Input should be a value, or a list of at most {MAX_FILTER_VALUES:,} values")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            raise ValueError("Input should be a finite number")
+    if isinstance(wanted, dict) and any(isinstance(wanted.get(operator), list) for operator in RANGES):
+        raise ValueError("A bound should be one value")
+    return wanted
+
+
+def _parse_names(names: Any, limit: int) -> tuple[str, ...]:
+    if not isinstance(names, list) or len(names) > limit:
+        raise ValueError(f"Input should be a list of at most {limit:,} names")
+    return tuple(map(_parse_name, names))
+
+
+def _parse_within(within: Any) -> str | frozenset[str]:
+    """Return one domain as text, and several as a set, which is how a batch in Python takes them."""
+    return frozenset(_parse_names(within, MAX_DOMAINS)) if isinstance(within, list) else _parse_name(within)
+
+
+def _parse_batch_exclude(exclude: Any) -> tuple[Any, ...]:
+    """Return one list of ids for all the queries, or a list for each."""
+    if not isinstance(exclude, list) or not any(isinstance(entry, list) for entry in exclude):
+        return _parse_names(exclude, MAX_EXCLUDED)
+    lists = tuple(_parse_names(entry, MAX_EXCLUDED) for entry in exclude[: MAX_BATCH + 1])
+    if len(lists) > MAX_BATCH or sum(map(len, lists)) > MAX_HITS:
+        raise ValueError(f"Input should have at most {MAX_BATCH:,} lists, and {MAX_HITS:,} ids in all")
+    return lists
 
 
 def _parse_taste(value: Any) -> float:
@@ -54,9 +79,24 @@ def _parse_taste(value: Any) -> float:
     raise ValueError(f'Input should be a number from 0 to {MAX_TASTE:,}, or "inf"')
 
 
-Scalar = str | float | bool | None
+Scalar = str | int | float | bool | None
 Name = Annotated[str, PlainValidator(_parse_name, json_schema_input_type=str | int)]
-FilterValues = Annotated[Any, PlainValidator(_parse_filter, json_schema_input_type=Scalar | list[Scalar])]
+Values = Scalar | list[Scalar]
+Operator = Literal["=", "!=", "<", "<=", ">", ">="]
+FilterValues = Annotated[Any, PlainValidator(_parse_filter, json_schema_input_type=Values | dict[Operator, Values])]
+Domains = Annotated[Any, PlainValidator(_parse_within, json_schema_input_type=Name | list[Name])]
+Exclude = Annotated[
+    Annotated[list[Name], Field(max_length=MAX_EXCLUDED, fail_fast=True)] | None,
+    Field(description="Ids that are not to be hits."),
+]
+BatchExclude = Annotated[
+    Annotated[Any, PlainValidator(_parse_batch_exclude, json_schema_input_type=list[Name] | list[list[Name]])] | None,
+    Field(description="Ids that are not to be hits: one list for all the queries, or a list for each."),
+]
+Fields = Annotated[
+    Annotated[list[Name], Field(max_length=MAX_BATCH, fail_fast=True)] | None,
+    Field(description="Stored columns whose values are to be returned with each row."),
+]
 Taste = Annotated[float, PlainValidator(_parse_taste, json_schema_input_type=float | Literal["inf"])]
 # `fail_fast` stops at a list's first bad item, so that a large body cannot produce a million errors.
 Numbers = Annotated[list[float], Field(fail_fast=True)]
@@ -112,11 +152,14 @@ class RequestBody(Schema):
 class QueryOptions(RequestBody):
     """The fields that searches and recommendations share."""
 
-    within: Name = Field(description="The domain to search in.")
+    within: Domains | None = Field(None, description="The domain to search in, or a list of several. By default, all.")
     k: int = Field(10, ge=1, le=MAX_K, description="The number of hits for each query.")
     where: dict[Name, FilterValues] | None = Field(
-        None, description="Filters on the hits. Each column maps to the value it must have, or to a list of values."
+        None,
+        description="Filters on the hits. Each column maps to the value it must have, to a list of values, or to "
+        'operators with their values, as in {">=": 10, "<": 20}.',
     )
+    fields: Fields = None
     domain: Name | None = Field(
         None, description="The domain that the query comes from. A vector needs it, as does an id in several domains."
     )
@@ -148,6 +191,7 @@ class SearchRequest(SearchOptions, openapi_name="Search"):
 
     id: Name | None = Field(None, description="The id of a row of the release.")
     vector: Numbers | None = Field(None, description="A raw vector, in place of an id. The service aligns it.")
+    exclude: Exclude = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -160,6 +204,8 @@ class SearchBatchRequest(SearchOptions, openapi_name="SearchBatch"):
 
     ids: Batch[Name] | None = None
     vectors: Batch[Numbers] | None = None
+    exclude: BatchExclude = None
+    skip_unknown: bool = Field(False, description="Whether an id that is not in the release just gets no hits.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -185,6 +231,7 @@ class RecommendRequest(RecommendOptions, openapi_name="Recommend"):
 
     ids: History
     weights: Numbers | None = Field(None, description="How much each id counts.")
+    exclude: Exclude = None
 
 
 class RecommendBatchRequest(RecommendOptions, openapi_name="RecommendBatch"):
@@ -192,6 +239,7 @@ class RecommendBatchRequest(RecommendOptions, openapi_name="RecommendBatch"):
 
     histories: Batch[History]
     weights: Batch[Numbers] | None = None
+    exclude: BatchExclude = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -200,6 +248,17 @@ class RecommendBatchRequest(RecommendOptions, openapi_name="RecommendBatch"):
         if total_ids > MAX_HITS:
             raise ValueError(f"The histories may have {MAX_HITS:,} ids in all. Found {total_ids:,}")
         return self
+
+
+class GetRequest(RequestBody, openapi_name="Get"):
+    """Rows to fetch by their ids."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"ids": ["m-1042"], "fields": ["category"]}]})
+
+    ids: Batch[Name]
+    domain: Name | None = Field(None, description="The rows' domain, which is needed if several domains have an id.")
+    fields: Fields = None
+    skip_unknown: bool = Field(False, description="Whether to leave out ids that are not in the release.")
 
 
 class TransformRequest(RequestBody, openapi_name="Transform"):
@@ -216,6 +275,16 @@ class ResponseHit(Schema, openapi_name="Hit"):
     id: str
     domain: str
     score: float
+    fields: dict[str, Scalar] = Field({}, description="Present only if the request asked for fields.")
+
+
+class ResponseRow(Schema, openapi_name="Row"):
+    """A row of the release, with its aligned vector."""
+
+    id: str
+    domain: str
+    vector: list[float]
+    fields: dict[str, Scalar] = Field({}, description="Present only if the request asked for fields.")
 
 
 class FailedDomain(Schema):
@@ -245,6 +314,13 @@ class BatchHitsResponse(QueryResponse, openapi_name="BatchHits"):
     """A list of hits for each query, in the order of the queries."""
 
     hits: list[list[ResponseHit]]
+    skipped: list[int] = Field([], description="The positions of the queries that `skip_unknown` skipped, if any.")
+
+
+class RowsResponse(QueryResponse, openapi_name="Rows"):
+    """The rows, in the order of their ids."""
+
+    rows: list[ResponseRow]
 
 
 class TransformResponse(QueryResponse, openapi_name="Aligned"):
@@ -262,13 +338,14 @@ class DomainInfo(Schema, openapi_name="Domain"):
 
 
 class DomainsResponse(Schema, openapi_name="Domains"):
-    """What the release holds: its domains, the target among them, the vectors' length, and the filter columns."""
+    """What the release holds: its domains, the target among them, the vectors' length, and the stored columns."""
 
     domains: dict[str, DomainInfo]
     target: str
     dimension: int = Field(description="The length of the aligned vectors, and of raw ones unless `widths` differs.")
     widths: dict[str, int] = Field(description="The length of a domain's raw vectors, where it is not `dimension`.")
     filters: list[str]
+    fields: list[str] = Field(description="The stored columns, which `fields` may name in a query.")
     space: str
     release: str
 

@@ -57,20 +57,24 @@ class RemoteShards:
         return [RankResult.merge(results, request.k) for request, results in scattered]
 
     def _scatter(self, method: str, requests: Sequence[ShardRequest]) -> list[list[Any]]:
-        """Return for each request one result from every holder of its domain, in the order of the holders.
+        """Return for each request one result from every holder of its domains, in the order of the holders.
 
         Each holder gets all of its requests in one message, and the holders work at the same time.
         """
         requests_of_part: dict[int, list[ShardRequest]] = defaultdict(list)
-        for request in requests:
-            for part in self._parts_of_domain[request.domain]:
+        parts_of_request = [  # Any holder can answer for a domain that has no rows left.
+            sorted({part for domain in request.domains for part in self._parts_of_domain[domain]}) or [0]
+            for request in requests
+        ]
+        for request, parts in zip(requests, parts_of_request, strict=True):
+            for part in parts:
                 requests_of_part[part].append(request)
         futures = {
             part: asyncio.run_coroutine_threadsafe(self._ask_holder(part, method, part_requests), self._loop)
             for part, part_requests in requests_of_part.items()
         }
         results = {part: iter(future.result()) for part, future in futures.items()}
-        return [[next(results[part]) for part in self._parts_of_domain[request.domain]] for request in requests]
+        return [[next(results[part]) for part in parts] for parts in parts_of_request]
 
     async def _ask_holder(self, part: int, method: str, requests: Sequence[ShardRequest]) -> list[Any]:
         try:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ucan_dist.config import MAX_HISTORY
 from ucan_dist.data.arrays import as_column, as_ids
@@ -19,7 +18,7 @@ History = Sequence[str | int]
 
 @dataclass(frozen=True)
 class Histories:
-    """A batch of histories. The three fields are equally long."""
+    """A batch of histories. The first three fields are equally long."""
 
     ids: pa.Array
     """The ids of all the histories, one history after another."""
@@ -27,48 +26,47 @@ class Histories:
     """How much each id counts, scaled so that the largest weight of each history is 1."""
     owners: np.ndarray
     """For each id, the position of its history. No history is empty."""
+    starts: np.ndarray
+    """For each history, the position of its first id."""
 
     @classmethod
     def of(cls, histories: Sequence[History], weights: Sequence[Sequence[float]] | None) -> "Histories":
         """Return a caller's histories and their weights, or raise an `InputError`. Without weights, all count alike."""
         sizes = [_size(history) for history in histories]
-        owners = np.repeat(np.arange(len(sizes)), sizes)
+        owners, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum([0, *sizes])[:-1]
         ids = as_ids([id for history in histories for id in history])
         if weights is None:
-            return cls(ids, np.ones(len(ids), np.float32), owners)
+            return cls(ids, np.ones(len(ids), np.float32), owners, starts)
         if [len(values) if np.ndim(values) == 1 else None for values in weights] != sizes:
             raise InputError("Give one weight for each id of a history, or no weights.")
         column = as_column([value for values in weights for value in values], len(ids), "weights")
         if column.null_count:
             raise InputError("A weight is missing, or is not a number.")
         flat = as_weights(column, "weights")
-        largest = np.maximum.reduceat(flat, np.cumsum(sizes, dtype=int) - np.array(sizes, int))
+        largest = np.maximum.reduceat(flat, starts)
         if not largest.all():
             raise InputError("The weights of a history are all 0. At least one should be above that.")
-        return cls(ids, (flat / largest[owners]).astype(np.float32), owners)
+        return cls(ids, (flat / largest[owners]).astype(np.float32), owners, starts)
+
+    def known(self, id_domains: np.ndarray, skip_unknown: bool) -> np.ndarray:
+        """Return whether each history has a known id that counts. One that has none is an error, or is skipped."""
+        is_known = np.add.reduceat(self.weights * (id_domains >= 0), self.starts) > 0
+        if not skip_unknown and not is_known.all():
+            first_id = shortened(self.ids[self.starts[is_known.argmin()]])
+            raise InputError(f'No id of the history that begins with "{first_id}" is known.')
+        return is_known
 
     def tastes(self, vectors: np.ndarray, id_domains: np.ndarray, domains: Sequence[str], blend: Blend) -> np.ndarray:
         """Return the weighted sum of each history's vectors in the blend's shared space, (histories, d).
 
         `vectors` is (ids, d). `id_domains` gives each id's position in `domains`, or -1 if the id is unknown.
         """
-        starts, is_known = np.flatnonzero(np.diff(self.owners, prepend=-1)), id_domains >= 0
-        is_empty = np.add.reduceat(self.weights * is_known, starts) == 0
-        if is_empty.any():
-            first_id = shortened(self.ids[starts[is_empty.argmax()]])
-            raise InputError(f'No id of the history that begins with "{first_id}" is known.')
         weighted = vectors * self.weights[:, None]
         if blend.rotations:
-            for number in np.unique(id_domains[is_known]):
+            for number in np.unique(id_domains[id_domains >= 0]):
                 selected = id_domains == number
                 weighted[selected] = blend.leaving(weighted[selected], domains[number])
-        return np.add.reduceat(weighted, starts)
-
-
-def among(ids: pa.Array, owners: np.ndarray, others: pa.Array, other_owners: np.ndarray) -> np.ndarray:
-    """Return whether each pair (owner, id) is also a pair (other owner, other). An owner is a query's position."""
-    codes, other_codes = (pc.index_in(column, others).fill_null(-1).to_numpy() for column in (ids, others))
-    return (codes >= 0) & np.isin(owners * len(others) + codes, other_owners * len(others) + other_codes)
+        return np.add.reduceat(weighted, self.starts)
 
 
 def _size(history: Any) -> int:

@@ -1,17 +1,27 @@
 """Finding the domain and the aligned vector of each id."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from ucan_dist.data import keys
-from ucan_dist.data.arrays import as_name, unit_rows
+from ucan_dist.data.arrays import as_name, equal_runs, unit_rows
 from ucan_dist.errors import InputError, listing, shortened, unknown
-from ucan_dist.index.shard_set import FetchRequest, ShardSet
+from ucan_dist.index.shard_set import FetchRequest, ShardSet, joined_fields
 from ucan_dist.release.manifest import Manifest
 from ucan_dist.storage.hashing import hash_strings
+
+
+class FoundRows(NamedTuple):
+    """What a release holds for some ids. Each field has an entry for each id."""
+
+    vectors: np.ndarray
+    """The aligned unit vectors (ids, d), with zeros for an unknown id."""
+    domains: np.ndarray
+    """The number of each id's domain, or -1 for an unknown id."""
+    fields: pa.StructArray | None
 
 
 class Lookup:
@@ -32,20 +42,24 @@ class Lookup:
         for number in range(len(self._manifest.lookup)):
             self._bucket(number)
 
-    def find(self, ids: pa.Array, domain: str | None, skip_unknown: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Return each id's aligned unit vector (ids, d) and the number of its domain (ids,).
+    def find(self, ids: pa.Array, domain: str | None, skip_unknown: bool, fields: Sequence[str] = ()) -> FoundRows:
+        """Return each id's vector and domain, and its values in the stored columns `fields`.
 
-        With a `domain`, only that domain is looked in. An unknown id is an error, unless `skip_unknown` is set, which
-        gives it a vector of zeros and the domain -1.
+        With a `domain`, only that domain is looked in. An unknown id is an error, unless `skip_unknown` is set.
         """
         id_positions, candidate_domains, row_keys = self._candidates(hash_strings(ids), domain)
         groups = equal_runs(candidate_domains)
         requests = [
-            FetchRequest(self._domains[candidate_domains[group.start]], row_keys[group], ids.take(id_positions[group]))
-            for group in groups
+            FetchRequest(
+                self._domains[candidate_domains[run.start]], row_keys[run], ids.take(id_positions[run]), fields
+            )
+            for run in groups
         ]
+        if fields and not requests:  # Only a shard knows the columns' types.
+            groups, requests = [slice(0)], [FetchRequest(self._domains[0], row_keys, ids[:0], fields)]
+        results, places, num_found = self._shards.fetch(requests), np.zeros(len(ids), int), 0
         vectors, id_domains = np.zeros((len(ids), self._manifest.dimension), np.float32), np.full(len(ids), -1)
-        for group, fetched in zip(groups, self._shards.fetch(requests), strict=True):
+        for group, fetched in zip(groups, results, strict=True):
             if not len(fetched.positions):
                 continue
             positions = id_positions[group][fetched.positions]
@@ -58,10 +72,16 @@ class Lookup:
                 )
             vectors[positions] = fetched.vectors[:, : vectors.shape[1]]
             id_domains[positions] = candidate_domains[group.start]
+            if fields:
+                places[positions] = num_found + np.arange(len(positions))
+                num_found += len(positions)
         if not skip_unknown and (id_domains < 0).any():
             place = f'domain "{domain}"' if domain else f"release {self._manifest.name}"
             raise InputError(f'Unknown id "{shortened(ids[int(id_domains.argmin())])}": it is not in {place}.')
-        return unit_rows(vectors), id_domains
+        values = None
+        if fields:
+            values = joined_fields([result.fields for result in results], pa.array(places, mask=id_domains < 0))
+        return FoundRows(unit_rows(vectors), id_domains, values)
 
     def _candidates(self, id_hashes: np.ndarray, domain: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the rows that the ids may mean, sorted by domain, as (position of the id, domain, row key)."""
@@ -91,9 +111,3 @@ class Lookup:
             path = self._locate(self._manifest.lookup[number])
             self._buckets[number] = np.frombuffer(pa.memory_map(path).read_buffer(), "<u8")
         return self._buckets[number]
-
-
-def equal_runs(values: np.ndarray) -> list[slice]:
-    """Return the slice that each distinct value takes up in a sorted array."""
-    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]

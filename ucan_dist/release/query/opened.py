@@ -27,7 +27,8 @@ from ucan_dist.release.query.blend import Blend
 from ucan_dist.release.query.earlier_maps import OtherReleases
 from ucan_dist.release.query.histories import Histories, History
 from ucan_dist.release.query.lookup import Lookup
-from ucan_dist.release.query.queries import Queries, Where, Within
+from ucan_dist.release.query.queries import Queries
+from ucan_dist.release.query.spec import BatchExclude, BatchWithin, Fields, Ids, QuerySpec, Where, Within
 from ucan_dist.release.saved import release_provenance
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Release:
             self.manifest.check_sizes(self.folder)
             _ = self.report, self.blend, self._numpy_alignment  # Each is cached once it has been read.
             self._lookup.open_all()
-            local.open_all(self.weight)
+            local.open_all(self.weight, self.manifest.display)
 
     def __repr__(self) -> str:
         return f"Release({self.folder.uri()!r})"
@@ -126,24 +127,49 @@ class Release:
             return Blend.from_bytes(self.manifest.read(self.folder, BLEND))
         return Blend() if self.weight else Blend(math.inf)
 
-    def search(
-        self, id: str | int, within: str, k: int = 10, where: Where = None, domain: str | None = None
-    ) -> list[Hit]:
-        """Return the k rows of domain `within` that are most like the row `id`, best first, and never that row itself.
+    def get(
+        self, ids: Sequence[str | int], domain: str | None = None, *, fields: Fields = None, skip_unknown: bool = False
+    ) -> pa.Table:
+        """Return a table with the `id`, `domain` and aligned `vector` of each id, and any `fields`, in the ids' order.
 
-        `where` maps a kept or filter column to a value, or to a list of them. `domain` says which row is meant if
-        several domains have the id.
+        The vectors have the precision of the index. With `skip_unknown`, an id that the release lacks has no row.
         """
-        return _issue_warnings(self._queries.by_id(pa.array([as_name(id)]), within, k, where, domain)).hits(within)
+        rows = self.answer_get(ids, domain, fields, skip_unknown)
+        for warning in self.warnings_for(rows["domain"].unique().to_pylist()):
+            warnings.warn(warning, stacklevel=2)
+        return rows
+
+    def search(
+        self,
+        id: str | int,
+        within: Within = None,
+        k: int = 10,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        fields: Fields = None,
+        exclude: Ids | None = None,
+    ) -> list[Hit]:
+        """Return the k rows that are most like the row `id`, best first, and never that row itself.
+
+        `within` is the domain to look in, or a list of several, or None for all. `where` maps a kept or filter column
+        to a value, a list of values, or a dict of operators such as `{">=": 4, "!=": 7}`. `domain` says which row is
+        meant if several domains have the id. `fields` names stored columns whose values each hit is to carry, and
+        `exclude` lists ids that are not to be hits.
+        """
+        spec = QuerySpec([within], k, where, domain, fields, exclude)
+        return _issue_warnings(self._queries.by_id(pa.array([as_name(id)]), spec)).hits()
 
     def search_vector(
         self,
         vector: ArrayLike,
         domain: str,
-        within: str,
+        within: Within = None,
         k: int = 10,
         where: Where = None,
         *,
+        fields: Fields = None,
+        exclude: Ids | None = None,
         vector_release: str | None = None,
     ) -> list[Hit]:
         """Search as `search` does, for a raw vector (d,) of `domain` that need not be in the release.
@@ -151,45 +177,73 @@ class Release:
         The vector must come from the embedding model of this release's input. If it comes from another model,
         `vector_release` must name a release whose input did too, and that release's map is applied to it.
         """
-        answer = self.answer_vectors(as_matrix([vector]), domain, within, k, where, vector_release)
-        return _issue_warnings(answer).hits(within)
+        spec = QuerySpec([within], k, where, domain, fields, exclude)
+        return _issue_warnings(self.answer_vectors(as_matrix([vector]), spec, vector_release)).hits()
 
     def search_many(
-        self, ids: Sequence[str | int], within: Within, k: int = 10, where: Where = None, domain: str | None = None
+        self,
+        ids: Sequence[str | int],
+        within: BatchWithin = None,
+        k: int = 10,
+        where: Where = None,
+        domain: str | None = None,
+        *,
+        fields: Fields = None,
+        exclude: BatchExclude = None,
+        skip_unknown: bool = False,
     ) -> pa.Table:
         """Search for many ids. Return a table of `query` (a position in `ids`), `rank` (from 1), `id` and `score`.
 
-        `within` is one domain for all the queries, or a list with one for each.
+        `within` is a domain, a set of domains or None for all, or else a list with an entry for each query. Unless each
+        query names a single domain, the table also has the hit's `domain`. `fields` adds a struct column of that name.
+        `exclude` is one list of ids for all the queries, or a list for each. With `skip_unknown`, an id that the
+        release lacks gets no hits, and the other queries keep their positions.
         """
-        return _issue_warnings(self.answer_ids(ids, within, k, where, domain)).table()
+        spec = QuerySpec(within, k, where, domain, fields, exclude, skip_unknown)
+        return _issue_warnings(self.answer_ids(ids, spec)).table()
 
     def search_vectors(
         self,
         vectors: ArrayLike,
         domain: str,
-        within: Within,
+        within: BatchWithin = None,
         k: int = 10,
         where: Where = None,
         *,
+        fields: Fields = None,
+        exclude: BatchExclude = None,
         vector_release: str | None = None,
     ) -> pa.Table:
         """Search as `search_many` does, for raw vectors (queries, d) of `domain`. See `search_vector`."""
-        return _issue_warnings(self.answer_vectors(vectors, domain, within, k, where, vector_release)).table()
+        spec = QuerySpec(within, k, where, domain, fields, exclude)
+        return _issue_warnings(self.answer_vectors(vectors, spec, vector_release)).table()
 
     def search_aligned(
-        self, ids: Sequence[str | int], vectors: ArrayLike, domain: str, within: str, k: int, where: Where = None
+        self,
+        ids: Sequence[str | int],
+        vectors: ArrayLike,
+        domain: str,
+        within: BatchWithin = None,
+        k: int = 10,
+        where: Where = None,
+        *,
+        fields: Fields = None,
+        exclude: BatchExclude = None,
     ) -> pa.Table:
         """Search as `search_many` does, for rows of `domain` whose aligned vectors (ids, d) the caller has."""
-        return _issue_warnings(self.answer_aligned(ids, vectors, domain, within, k, where)).table()
+        spec = QuerySpec(within, k, where, domain, fields, exclude)
+        return _issue_warnings(self.answer_aligned(ids, vectors, spec)).table()
 
     def recommend(
         self,
         ids: History,
-        within: str,
+        within: Within = None,
         k: int = 15,
         where: Where = None,
         domain: str | None = None,
         *,
+        fields: Fields = None,
+        exclude: Ids | None = None,
         weights: Sequence[float] | None = None,
         taste: float | None = None,
         skip_unknown: bool = False,
@@ -198,67 +252,63 @@ class Release:
 
         A row's score is its log popularity plus `taste` times its cosine with the history. By default `taste` is the
         release's own, and infinity ranks by the cosine alone. `weights` says how much each visit counts. With
-        `skip_unknown`, ids that the release lacks are ignored.
+        `skip_unknown`, ids that the release lacks are ignored. The other arguments are as in `search`.
         """
-        batch_weights = None if weights is None else [weights]
-        answer = self.answer_histories([ids], within, k, where, domain, batch_weights, taste, skip_unknown)
-        return _issue_warnings(answer).hits(within)
+        spec = QuerySpec([within], k, where, domain, fields, exclude, skip_unknown)
+        return _issue_warnings(self.answer_histories([ids], spec, None if weights is None else [weights], taste)).hits()
 
     def recommend_many(
         self,
         histories: Sequence[History],
-        within: Within,
+        within: BatchWithin = None,
         k: int = 15,
         where: Where = None,
         domain: str | None = None,
         *,
+        fields: Fields = None,
+        exclude: BatchExclude = None,
         weights: Sequence[Sequence[float]] | None = None,
         taste: float | None = None,
         skip_unknown: bool = False,
     ) -> pa.Table:
-        """Recommend for many customers, and return a table like that of `search_many`."""
-        return _issue_warnings(
-            self.answer_histories(histories, within, k, where, domain, weights, taste, skip_unknown)
-        ).table()
+        """Recommend for many customers, as `search_many` searches. A history whose ids are all skipped gets no hits."""
+        spec = QuerySpec(within, k, where, domain, fields, exclude, skip_unknown)
+        return _issue_warnings(self.answer_histories(histories, spec, weights, taste, skip_empty=skip_unknown)).table()
 
-    def answer_ids(self, ids: Sequence[str | int], within: Within, k: int, where: Where, domain: str | None) -> Answer:
+    def answer_get(self, ids: Sequence[str | int], domain: str | None, fields: Fields, skip_unknown: bool) -> pa.Table:
+        """Return the table of `get`, and issue no warnings."""
+        return self._queries.get(as_ids(ids), domain, fields, skip_unknown)
+
+    def answer_ids(self, ids: Sequence[str | int], spec: QuerySpec) -> Answer:
         """Return the hits of `search_many` together with its warnings."""
-        return self._queries.by_id(as_ids(ids), within, k, where, domain)
+        return self._queries.by_id(as_ids(ids), spec)
 
-    def answer_vectors(
-        self, vectors: ArrayLike, domain: str, within: Within, k: int, where: Where, vector_release: str | None = None
-    ) -> Answer:
+    def answer_vectors(self, vectors: ArrayLike, spec: QuerySpec, vector_release: str | None = None) -> Answer:
         """Return the hits of `search_vectors` together with its warnings."""
-        matrix = as_matrix(vectors)
-        aligned = self.align_vectors(matrix, domain, vector_release)
+        domain = as_name(spec.domain)
+        aligned = self.align_vectors(as_matrix(vectors), domain, vector_release)
         if vector_release is not None:
-            domain = self._others.renamed(as_name(domain), vector_release)
-        return self._queries.by_vector(aligned, None, domain, within, k, where)
+            spec = spec._replace(domain=self._others.renamed(domain, vector_release))
+        return self._queries.by_vector(aligned, None, spec)
 
-    def answer_aligned(
-        self, ids: Sequence[str | int], vectors: ArrayLike, domain: str, within: str, k: int, where: Where
-    ) -> Answer:
+    def answer_aligned(self, ids: Sequence[str | int], vectors: ArrayLike, spec: QuerySpec) -> Answer:
         """Return the hits of `search_aligned` together with its warnings."""
         matrix, names = as_matrix(vectors), as_ids(ids)
         shape = len(names), self.manifest.dimension
         if matrix.shape != shape:
             raise InputError(f"These ids need aligned vectors of the shape {shape}. Found {matrix.shape}.")
-        return self._queries.by_vector(matrix, names, domain, within, k, where)
+        return self._queries.by_vector(matrix, names, spec)
 
     def answer_histories(
         self,
         histories: Sequence[History],
-        within: Within,
-        k: int,
-        where: Where,
-        domain: str | None,
+        spec: QuerySpec,
         weights: Sequence[Sequence[float]] | None,
         taste: float | None,
-        skip_unknown: bool,
+        skip_empty: bool = False,
     ) -> Answer:
-        """Return the hits of `recommend_many` together with its warnings."""
-        checked, blend = Histories.of(histories, weights), self._blend_with(taste)
-        return self._queries.by_history(checked, blend, within, k, where, domain, skip_unknown)
+        """Return the hits of `recommend_many` with its warnings. See `Queries.by_history` for `skip_empty`."""
+        return self._queries.by_history(Histories.of(histories, weights), self._blend_with(taste), spec, skip_empty)
 
     def warnings_for(self, domains: Iterable[str]) -> list[FailedAlignmentWarning]:
         """Return a warning for each of these domains whose verdict is `failed`."""
@@ -266,9 +316,9 @@ class Release:
         names = sorted(reports.keys() & set(domains))
         return [FailedAlignmentWarning(name) for name in names if reports[name].verdict == "failed"]
 
-    def check_query(self, within: str, k: int, where: Where) -> None:
-        """Raise an `InputError` if a search with these arguments would."""
-        self._queries.check(within, 1, k, where)
+    def check_query(self, spec: QuerySpec) -> list[str]:
+        """Raise an `InputError` if a search with these arguments would, and else return the domains searched."""
+        return self._queries.check(spec)
 
     def _blend_with(self, taste: float | None) -> Blend:
         """Return the release's blend, with the caller's `taste` if there is one."""

@@ -1,194 +1,142 @@
 """Turning a batch of queries into hits, wherever the shards are. A query gets the same hits alone as in any batch."""
 
+import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ucan_dist.config import MAX_K
-from ucan_dist.data.arrays import as_name, ranks_in_order
-from ucan_dist.errors import InputError, listing, near_spelling, shortened, unknown
+from ucan_dist.data.arrays import as_name
+from ucan_dist.data.arrow_vectors import vector_column
 from ucan_dist.index.library import index_width, zero_padded
-from ucan_dist.index.shard_set import RankRequest, ShardSet
+from ucan_dist.index.shard_set import ShardSet
 from ucan_dist.records import Report
 from ucan_dist.release.manifest import Manifest
-from ucan_dist.release.query.answer import Answer
+from ucan_dist.release.query.answer import Answer, HitColumns
 from ucan_dist.release.query.blend import Blend
-from ucan_dist.release.query.histories import Histories, among
-from ucan_dist.release.query.lookup import Lookup, equal_runs
-
-Where = Mapping[str, Any] | None
-"""A filter, which maps a column to the value that a hit must have, or to a list of values that are all accepted."""
-Within = str | Sequence[str]
-"""The domain to search: one for all the queries, or a list with one for each."""
+from ucan_dist.release.query.exclusions import Excluded
+from ucan_dist.release.query.histories import Histories
+from ucan_dist.release.query.lookup import Lookup
+from ucan_dist.release.query.ranking import BatchRanker
+from ucan_dist.release.query.spec import Fields, QuerySpec, Scopes, SpecChecker
 
 
-class _Excluded(NamedTuple):
-    """Rows that must not be among a query's hits: the query's own row, or the rows of its history."""
+class _Origins(NamedTuple):
+    """The rows that a batch's queries come from: one for each search, and a history's for a recommendation."""
 
-    ids: pa.Array
+    ids: pa.Array | None
+    """None for raw vectors, which are not rows of the release."""
+    domains: np.ndarray
+    """The number of each row's domain, or -1 if its id is unknown."""
     queries: np.ndarray
-    """For each id, the position of the query that it is excluded from."""
+    """The position of each row's query."""
 
 
 class Queries:
     """Checks and answers batches of queries on one release.
 
-    Domains are numbered by their position in the manifest. `row_domains` are the domains that the queries' rows come
-    from, and `search_domains` those that the queries look in. `report` is called when the verdicts are first needed.
+    Domains are numbered by their position in the manifest. `report` is called when the verdicts are first needed.
     """
 
     def __init__(self, manifest: Manifest, lookup: Lookup, shards: ShardSet, report: Callable[[], Report]) -> None:
         self._manifest, self._lookup, self._shards, self._report = manifest, lookup, shards, report
-        self._domains = list(manifest.shards)
-        self._numbers = {name: number for number, name in enumerate(self._domains)}
+        self._domains, self._checker = list(manifest.shards), SpecChecker(manifest)
 
-    def check(self, within: Within, num_queries: int, k: int, where: Where) -> np.ndarray:
-        """Raise an `InputError` for a wrong argument, and else return the domain that each query looks in."""
-        if not isinstance(within, list | tuple):
-            search_domains = np.full(num_queries, self._number(within))
-        elif len(within) == num_queries:
-            search_domains = np.array([self._number(name) for name in within], int)
-        else:
-            raise InputError(f"There are {num_queries:,} queries and {len(within):,} domains to search within.")
-        if not isinstance(k, int | np.integer) or not 1 <= k <= MAX_K:
-            raise InputError(f"k should be a whole number from 1 to {MAX_K:,}. Found {shortened(repr(k))}.")
-        filters = self._manifest.filters
-        for name in where or ():
-            if name not in filters:
-                advice = near_spelling(name, filters) or "Add it to filters."
-                raise InputError(f'Cannot filter on "{shortened(name)}", only on: {listing(filters)}. {advice}')
-        return search_domains
+    def check(self, spec: QuerySpec) -> list[str]:
+        """Check the arguments of one search, and return the names of the domains that it looks in."""
+        scopes, _ = self._checker.check(spec, 1)
+        Excluded.listed(spec.exclude, 1)
+        return [self._domains[number] for number in scopes.domains[0]]
 
-    def by_id(self, ids: pa.Array, within: Within, k: int, where: Where, domain: str | None) -> Answer:
+    def get(self, ids: pa.Array, domain: str | None, fields: Fields, skip_unknown: bool) -> pa.Table:
+        """Return a table with the `id`, `domain`, aligned `vector` and any `fields` of each id that is known."""
+        vectors, domains, values = self._lookup.find(ids, domain, skip_unknown, self._checker.fields(fields))
+        known = np.flatnonzero(domains >= 0)
+        names = pa.array(self._domains).take(domains[known])
+        table = pa.table({"id": ids.take(known), "domain": names, "vector": vector_column(vectors[known])})
+        return table if values is None else table.append_column("fields", values.take(known))
+
+    def by_id(self, ids: pa.Array, spec: QuerySpec) -> Answer:
         """Return the rows most like each of the release's rows `ids`, never including the row itself."""
-        search_domains = self.check(within, len(ids), k, where)
-        vectors, row_domains = self._lookup.find(ids, domain)
-        return self._similar(vectors, ids, row_domains, search_domains, k, where)
+        scopes, fields = self._checker.check(spec, len(ids))
+        vectors, row_domains, _ = self._lookup.find(ids, spec.domain, spec.skip_unknown)
+        return self._similar(vectors, _Origins(ids, row_domains, np.arange(len(ids))), spec, scopes, fields)
 
-    def by_vector(
-        self, aligned: np.ndarray, ids: pa.Array | None, domain: str, within: Within, k: int, where: Where
-    ) -> Answer:
-        """Return the rows most like each aligned vector (queries, d) of `domain`, but for the vector's own id."""
-        search_domains = self.check(within, len(aligned), k, where)
-        row_domains = np.full(len(aligned), self._number(as_name(domain)))
-        return self._similar(aligned, ids, row_domains, search_domains, k, where)
+    def by_vector(self, aligned: np.ndarray, ids: pa.Array | None, spec: QuerySpec) -> Answer:
+        """Return the rows most like each aligned vector (queries, d) of `spec.domain`, but for the vector's own id."""
+        scopes, fields = self._checker.check(spec, len(aligned))
+        row_domains = np.full(len(aligned), self._checker.number(as_name(spec.domain)))
+        return self._similar(aligned, _Origins(ids, row_domains, np.arange(len(aligned))), spec, scopes, fields)
 
-    def by_history(
-        self,
-        histories: Histories,
-        blend: Blend,
-        within: Within,
-        k: int,
-        where: Where,
-        domain: str | None,
-        skip_unknown: bool,
-    ) -> Answer:
-        """Return the rows that the blend ranks highest for each history, never including a row of the history."""
-        search_domains = self.check(within, int(histories.owners.max(initial=-1)) + 1, k, where)
-        vectors, row_domains = self._lookup.find(histories.ids, domain, skip_unknown)
+    def by_history(self, histories: Histories, blend: Blend, spec: QuerySpec, skip_empty: bool) -> Answer:
+        """Return the rows that the blend ranks highest for each history, never including a row of the history.
+
+        A history of unknown ids alone is an error, unless `skip_empty` is set.
+        """
+        scopes, fields = self._checker.check(spec, len(histories.starts))
+        vectors, row_domains, _ = self._lookup.find(histories.ids, spec.domain, spec.skip_unknown)
+        is_known = histories.known(row_domains, skip_empty)
         queries = histories.tastes(vectors, row_domains, self._domains, blend)
-        for number in np.unique(search_domains):
-            selected = search_domains == number
-            queries[selected] = blend.queries(queries[selected], self._domains[number])
-        could_be_hit = row_domains == search_domains[histories.owners]
-        visited = None
-        if could_be_hit.any():
-            visited = _Excluded(histories.ids.filter(could_be_hit), histories.owners[could_be_hit])
+        has_several = scopes.have_several()
+        if has_several.any():
+            # The rotations and the draws were fitted to rank the rows of one domain, and not to compare domains.
+            plain = Blend(blend.taste)
+            queries[has_several] = plain.queries(histories.tastes(vectors, row_domains, (), plain)[has_several], "")
+        for scope, members in enumerate(scopes.domains):
+            if len(members) == 1:
+                selected = scopes.of_query == scope
+                queries[selected] = blend.queries(queries[selected], self._domains[members[0]])
         weight = self._manifest.settings["columns"]["weight"] if blend.weighs_popularity else None
-        failed = self._failed(search_domains, row_domains, histories.owners)
-        return self._answer(self._padded(queries), search_domains, k, where, failed, visited, weight, widen=True)
+        ranker = BatchRanker(
+            self._shards, self._domains, self._padded(queries), scopes, spec.where or {}, weight, True, fields
+        )
+        return self._answer(ranker, _Origins(histories.ids, row_domains, histories.owners), is_known, spec)
 
     def _similar(
-        self,
-        vectors: np.ndarray,
-        ids: pa.Array | None,
-        row_domains: np.ndarray,
-        search_domains: np.ndarray,
-        k: int,
-        where: Where,
+        self, vectors: np.ndarray, origins: _Origins, spec: QuerySpec, scopes: Scopes, fields: Sequence[str]
     ) -> Answer:
-        queries, in_own_domain = self._padded(vectors), row_domains == search_domains
+        queries = self._padded(vectors)
         if self._manifest.ranking == "csls":
-            # A row's extra coordinate holds its hubness penalty, which applies only to queries from other domains.
-            queries[~in_own_domain, self._manifest.dimension] = -1
-        own_rows = None
-        if ids is not None and in_own_domain.any():
-            own_rows = _Excluded(ids.filter(in_own_domain), np.flatnonzero(in_own_domain))
-        return self._answer(queries, search_domains, k, where, self._failed(search_domains, row_domains), own_rows)
+            # A row's extra coordinate holds its hubness penalty, which is measured on queries from other domains. It
+            # would not be fair to the query's own domain, so a search of several compares them all by the cosine.
+            by_cosine = scopes.have_several() | scopes.cover(origins.queries, origins.domains)
+            queries[:, self._manifest.dimension] = np.where(by_cosine, 0, -1)
+        ranker = BatchRanker(self._shards, self._domains, queries, scopes, spec.where or {}, None, False, fields)
+        return self._answer(ranker, origins, origins.domains >= 0, spec)
 
-    def _answer(
-        self,
-        queries: np.ndarray,
-        search_domains: np.ndarray,
-        k: int,
-        where: Where,
-        failed: Mapping[str, np.ndarray],
-        excluded: _Excluded | None,
-        weight: str | None = None,
-        widen: bool = False,
-    ) -> Answer:
-        """Search deep enough to have `k` hits without the excluded rows. `weight` and `widen` go to `RankRequest`."""
-        depths = np.full(len(queries), k, int)
-        if excluded:
-            # The extra depth is rounded up to a power of two, so that a batch has few different depths.
-            num_excluded = np.bincount(excluded.queries, minlength=len(queries))
-            depths += np.where(num_excluded, 1 << np.frexp(num_excluded - 1)[1], 0)
-        hit_queries, ids, scores = self._hits(queries, search_domains, depths, where or {}, weight, widen)
-        if excluded:
-            kept = np.flatnonzero(~among(ids, hit_queries, excluded.ids, excluded.queries))
-            kept = kept[ranks_in_order(hit_queries[kept]) < k]
-            hit_queries, ids, scores = hit_queries[kept], ids.take(kept), scores[kept]
-        if not weight:
-            scores = np.minimum(scores, 1)  # Quantised vectors can give a cosine a little above 1.
-        return Answer(hit_queries, 1 + ranks_in_order(hit_queries), ids, scores, failed)
+    def _answer(self, ranker: BatchRanker, origins: _Origins, is_known: np.ndarray, spec: QuerySpec) -> Answer:
+        """Return the answer to the queries that are known, without their own rows and the ids that they exclude."""
+        scopes, num_queries = ranker.scopes, len(is_known)
+        exclusions = [listed] if (listed := Excluded.listed(spec.exclude, num_queries)) else []
+        expected = np.zeros(num_queries, int)
+        if origins.ids is not None and len(own := np.flatnonzero(scopes.cover(origins.queries, origins.domains))):
+            exclusions.append(Excluded(origins.ids.take(own), origins.queries[own], origins.domains[own]))
+            expected = np.bincount(origins.queries[own], minlength=num_queries)
+        hits = ranker.best(np.flatnonzero(is_known), spec.k, exclusions, expected)
+        if not ranker.weight:
+            hits = hits._replace(score=np.minimum(hits.score, 1))  # Quantised vectors can give a little more.
+        failed = self._failed(scopes, origins, hits)
+        return Answer(hits, num_queries, self._domains, not scopes.are_single_names, np.flatnonzero(~is_known), failed)
 
-    def _hits(
-        self,
-        queries: np.ndarray,
-        search_domains: np.ndarray,
-        depths: np.ndarray,
-        where: Mapping[str, Any],
-        weight: str | None,
-        widen: bool,
-    ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
-        """Return each hit's query, id and score, sorted by query and then best first.
+    def _failed(self, scopes: Scopes, origins: _Origins, hits: HitColumns) -> dict[str, np.ndarray]:
+        """Return `Answer.failed`. A query depends on the domains that it comes from, names, or has a hit in.
 
-        A deeper search probes more of the index, and may find other hits. Queries therefore share a request only if
-        they have the same depth as well as the same domain.
+        A search of all domains is thus not warned of every failed one, of which a large release may have hundreds.
         """
-        group_keys = (search_domains << 32) + depths
-        order = group_keys.argsort(kind="stable")
-        groups = [order[run] for run in equal_runs(group_keys[order])]
-        if not groups:
-            return order, pa.array([], pa.string()), np.empty(0, np.float32)
-        batches = [queries] if len(groups) == 1 else [queries[group] for group in groups]
-        requests = [
-            RankRequest(self._domains[search_domains[group[0]]], batch, int(depths[group[0]]), where, weight, widen)
-            for group, batch in zip(groups, batches, strict=True)
-        ]
-        results = self._shards.rank(requests)
-        owners = [group.repeat(result.scores.shape[1]) for group, result in zip(groups, results, strict=True)]
-        if len(groups) == 1:
-            return owners[0], results[0].ids, results[0].scores.ravel()
-        hit_queries, scores = np.concatenate(owners), np.concatenate([result.scores.ravel() for result in results])
-        order = hit_queries.argsort(kind="stable")
-        return hit_queries[order], pa.concat_arrays([result.ids for result in results]).take(order), scores[order]
-
-    def _failed(
-        self, search_domains: np.ndarray, row_domains: np.ndarray, owners: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
-        """Return `Answer.failed`. Where a query has several rows, `owners` gives the query of each row."""
         if self._has_failed is None:
             return {}
-        failed, involved = {}, np.union1d(search_domains, row_domains[row_domains >= 0])
-        for number in involved[self._has_failed[involved]]:
-            flags, from_domain = search_domains == number, row_domains == number
-            flags[from_domain if owners is None else owners[from_domain]] = True
-            failed[self._domains[number]] = flags
-        return failed
+        failed = collections.defaultdict[int, np.ndarray](lambda: np.zeros(len(scopes.of_query), bool))
+        for queries, domains in ((origins.queries, origins.domains), (hits.query, hits.domain)):
+            involved = (domains >= 0) & self._has_failed[domains]
+            queries, domains = queries[involved], domains[involved]
+            for number in np.unique(domains).tolist():
+                failed[number][queries[domains == number]] = True
+        for scope, members in enumerate(scopes.domains):
+            for number in () if scopes.is_unnamed[scope] else np.compress(self._has_failed[list(members)], members):
+                failed[number] |= scopes.of_query == scope
+        return {self._domains[number]: flags for number, flags in sorted(failed.items()) if flags.any()}
 
     @functools.cached_property
     def _has_failed(self) -> np.ndarray | None:
@@ -196,13 +144,6 @@ class Queries:
         reports = self._report().domains
         flags = np.array([reports[name].verdict == "failed" for name in self._domains])
         return flags if flags.any() else None
-
-    def _number(self, name: Any) -> int:
-        if not isinstance(name, str):
-            raise InputError(f'Domains are named by text: give "{shortened(as_name(name))}".')
-        if name not in self._numbers:
-            raise unknown("domain", name, self._domains)
-        return self._numbers[name]
 
     def _padded(self, vectors: np.ndarray) -> np.ndarray:
         return zero_padded(vectors, index_width(vectors.shape[1], self._manifest.ranking == "csls"))
