@@ -51,7 +51,7 @@ def timed_fit(rows, width, domains, case, **settings):
     elif case.startswith("matched"):
         settings["match"] = dict.fromkeys(vectors, np.arange(rows))
     began, cpu_began = time.perf_counter(), time.process_time()
-    alignment = ucan_dist.fit(vectors, target="domain-0", **settings)
+    alignment = ucan_dist.fit(vectors, target="domain-0", progress=False, **settings)
     return time.perf_counter() - began, time.process_time() - cpu_began, alignment
 
 

@@ -10,6 +10,7 @@ two invariants, which no rotation changes: their local density, and their rows' 
 Self-learning, in matching.py, refines a rotation by matching single rows and refitting on the matches, over and over.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,8 +43,9 @@ FIRST_VARIANCE_SHARE, LAST_VARIANCE_SHARE = 0.94, 0.99
 is more to search, and adds less to match by."""
 MOST_DIRECTIONS = 128
 """The principal directions at the last level, at most. Self-learning fits the remaining ones afterwards."""
-MOST_ATTEMPTS = 4
-"""The search is hard with the most directions, and is then tried with up to this many seeds, or twice as many."""
+MOST_ATTEMPTS, ROWS_PER_ATTEMPT = 8, 1_000
+"""The search is hard with the most directions, and is then tried with up to this many seeds. A small domain gets
+fewer, since its rows fix too few of those directions for a further seed to help."""
 ANNEALING_STEPS = 24
 """The steps at each level. Slower cooling escapes more local optima, and takes time in proportion."""
 CROSSOVER_ROUNDS, CROSSOVER_PARENTS, MUTATION = 2, 3, 0.7
@@ -124,12 +126,12 @@ class PointCloud:
 def search_from_random(source: PointCloud, target: PointCloud, seed: int, persist: bool) -> tuple[Tensor, bool, bool]:
     """Return the best rotation (d, d), whether it stands out, and whether the one from the identity does.
 
-    `persist` doubles the attempts on wide vectors. It is for domains that are of no use together without a rotation.
+    `persist` allows more than one attempt on wide vectors. It is for domains that are of no use together without a rotation.
     """
     levels, row_count = _plan_levels(source, target), min(len(source.rows), len(target.rows))
     is_wide = levels[-1].num_directions == MOST_DIRECTIONS
     attempts, rival_distance = [], None
-    for number in range(MOST_ATTEMPTS * (1 + persist) if is_wide else 1):
+    for number in range(min(MOST_ATTEMPTS, math.ceil(row_count / ROWS_PER_ATTEMPT)) if is_wide and persist else 1):
         uses_invariants = is_wide and number % 2 == 0
         attempt = _run_attempt(source, target, levels, INVARIANT_WEIGHT if uses_invariants else 0.0, seed + number)
         attempts.append(attempt)

@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 from ucan_dist.align.starts.cluster_matching import VARIANCE_SHARE, Effort, dominant_directions, match_clusters
 from ucan_dist.align.starts.random_restarts import PointCloud, search_from_random
 from ucan_dist.data.split import Sample
-from ucan_dist.numerics.linalg import Spectrum
-from ucan_dist.numerics.low_rank import MOST_DENSE_WIDTH, LowRank, Matrix, is_wide
+from ucan_dist.numerics.low_rank import LowRank, Matrix, dense, is_wide
 from ucan_dist.numerics.principal import principal_axes
+from ucan_dist.numerics.procrustes import polar_factor
 
 LEAST_ROWS = 200
 """The search needs this many fitting rows of each domain, which gives a cluster of average size under ten."""
@@ -34,7 +34,7 @@ QUICK_STANDOUT_RATIO = 0.8
 """A quick search has weaker rivals, among which a rotation that is right only in part can stand out too."""
 QUICK, THOROUGH = Effort(beams=4, generations=0), Effort(beams=48, generations=5)
 """On simulated cities of 700 rows or more, the first mostly succeeds, in a tenth of the time."""
-SEARCHED_AXES = MOST_DENSE_WIDTH // 2
+SEARCHED_AXES = 256
 """The principal axes of each wide domain that the search sees, which is twice as many as it turns."""
 UNRELATED_AXES = 0.15
 """Under this `axes_agreement`, the raw coordinates of two domains have nothing in common. Separately trained vectors
@@ -61,13 +61,23 @@ def search_rotation(source: Sample, target: Sample, seed: int, may_guess: bool =
     validation rows before they test it. The other is for a guess, which `may_guess` allows if the source's rows lie
     apart from the target's.
     """
-    if is_wide(source.rows.shape[1]):  # The search turns only leading axes, so it runs in the span of both domains'.
-        parts = source.rows[source.training], target.rows[target.fitting]
-        axes = [principal_axes(rows - rows.mean(0), SEARCHED_AXES)[1] for rows in parts]
-        basis = torch.linalg.qr(torch.cat(axes, 1)).Q
-        source, target = (replace(sample, rows=sample.rows @ basis) for sample in (source, target))
-        result = search_rotation(source, target, seed, may_guess)
-        return replace(result, matrix=LowRank(None, basis @ result.matrix, basis.T))
+    parts = source.rows[source.training], target.rows[target.fitting]
+    count = SEARCHED_AXES if is_wide(source.rows.shape[1]) else None
+    principal = [principal_axes(rows - rows.mean(0), count) for rows in parts]
+    is_unrelated = axes_agreement(*principal) < UNRELATED_AXES
+    if count is None:
+        return _search(source, target, seed, may_guess, is_unrelated)
+    # The search turns only leading axes, so wide domains are reduced to those. The source's are lined up with the
+    # target's as far as they agree, which keeps the meaning of the identity as a candidate.
+    shared = min(len(squares) for squares, _ in principal)
+    source_axes, target_axes = (axes[:, :shared] for _, axes in principal)
+    source_axes = source_axes @ dense(polar_factor(source_axes.T @ target_axes))
+    source, target = replace(source, rows=source.rows @ source_axes), replace(target, rows=target.rows @ target_axes)
+    result = _search(source, target, seed, may_guess, is_unrelated)
+    return replace(result, matrix=LowRank(None, source_axes @ result.matrix, target_axes.T))
+
+
+def _search(source: Sample, target: Sample, seed: int, may_guess: bool, is_unrelated: bool) -> RotationResult:
     source_rows, source_weights = _centred(source, source.training)
     target_rows, target_weights = _centred(target, target.fitting)
     views = dict.fromkeys([dominant_directions(target_rows), 0])
@@ -79,7 +89,6 @@ def search_rotation(source: Sample, target: Sample, seed: int, may_guess: bool =
             return RotationResult(match.matrix, stands_out=True)
 
     target_cloud = PointCloud(normalize(target_rows, dim=1), target_weights)
-    is_unrelated = axes_agreement(source_rows, target_rows) < UNRELATED_AXES
     if target_cloud.is_wide:
         source_rows, source_weights = _centred(source, source.fitting)
     elif is_unrelated:
@@ -96,15 +105,16 @@ def search_rotation(source: Sample, target: Sample, seed: int, may_guess: bool =
     return RotationResult(*search_from_random(source_cloud, target_cloud, seed, persist=is_unrelated))
 
 
-def axes_agreement(source: Tensor, target: Tensor) -> float:
-    """Return how well the principal axes of two sets of centred rows agree: 1 if fully, and 0 if only by chance.
+def axes_agreement(source: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor]) -> float:
+    """Return how well two results of `principal_axes` agree: 1 if fully, and 0 if only by chance.
 
     It is the inner product of the covariances' square roots, between its mean and its maximum over all rotations.
     """
-    spectrum = Spectrum(torch.stack([rows.T @ rows / len(rows) for rows in (source, target)]))
-    roots, deviations = spectrum.power(0.5), spectrum.values.sqrt()
-    by_chance, most = deviations.sum(1).prod() / source.shape[1], deviations.prod(0).sum()
-    return float((roots.prod(0).sum() - by_chance) / (most - by_chance).clamp(min=1e-12))
+    (source_squares, source_axes), (target_squares, target_axes) = source, target
+    products = source_squares.sqrt()[:, None] * target_squares.sqrt()
+    found = (products * (source_axes.T @ target_axes).square()).sum()
+    by_chance, most = products.sum() / len(source_axes), products.diagonal().sum()
+    return float((found - by_chance) / (most - by_chance).clamp(min=1e-12))
 
 
 def _centred(sample: Sample, rows: slice) -> tuple[Tensor, Tensor]:
