@@ -10,6 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
+import numpy as np
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -56,8 +58,10 @@ class LowRank:
 
     def __rmatmul__(self, rows: Tensor) -> Tensor:
         product, width = rows @ self.left @ self.right, min(self.shape)
-        if self.scale is not None:
+        if self.scale is not None and isinstance(product, np.ndarray):
             product[..., :width] += self.scale * rows[..., :width]
+        elif self.scale is not None:
+            product[..., :width].addcmul_(rows[..., :width], self.scale)  # This saves a copy of the rows.
         return product
 
     @overload

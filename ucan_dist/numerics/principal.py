@@ -13,6 +13,7 @@ from ucan_dist.device import seeded
 from ucan_dist.numerics.linalg import Spectrum
 from ucan_dist.numerics.low_rank import LowRank, Matrix, is_wide
 from ucan_dist.numerics.mlp import systematic_resample
+from ucan_dist.numerics.neighbours import inner_products
 
 MOST_EXACT_RANK = 1_024
 """An eigendecomposition of this size takes 0.2 s on one core, and each doubling takes eight times as long."""
@@ -41,8 +42,12 @@ def leading_range(matrix: Matrix, count: int) -> Tensor:
     This is the randomised range finder of Halko et al. (2011), with one power iteration.
     """
     device = (matrix.left if isinstance(matrix, LowRank) else matrix).device
-    sketch = matrix @ torch.randn(matrix.shape[-1], count, generator=seeded(0)).to(device)
-    return torch.linalg.qr(matrix @ torch.linalg.qr(matrix.mT @ sketch).Q).Q
+    sketch = _product(matrix, torch.randn(matrix.shape[-1], count, generator=seeded(0)).to(device))
+    return torch.linalg.qr(_product(matrix, torch.linalg.qr(_product(matrix.mT, sketch)).Q)).Q
+
+
+def _product(first: Matrix, second: Tensor) -> Tensor:
+    return first @ second if isinstance(first, LowRank) else inner_products(first, second.T)
 
 
 def principal_axes(rows: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
@@ -54,12 +59,12 @@ def principal_axes(rows: Tensor, count: int | None = None) -> tuple[Tensor, Tens
     count = count or kept_directions(*rows.shape)
     if is_wide(rows.shape[1]) and kept_directions(*rows.shape) < min(rows.shape) > 2 * count:
         some = rows[:: max(1, len(rows) // (ROWS_PER_DIRECTION * count))]
-        rows = leading_range(some, count).T @ some * (len(rows) / len(some)) ** 0.5
+        rows = _product(leading_range(some, count).T, some) * (len(rows) / len(some)) ** 0.5
     by_gram = is_wide(rows.shape[1]) and len(rows) < rows.shape[1]
-    spectrum = Spectrum(rows @ rows.T if by_gram else rows.T @ rows)
+    spectrum = Spectrum(inner_products(rows, rows) if by_gram else rows.T @ rows)
     squares, axes = spectrum.values.flip(0)[:count], spectrum.vectors.flip(1)[:, :count]
     if by_gram:
-        axes = rows.T @ (axes * squares.rsqrt() * (squares > NEGLIGIBLE_VARIANCE * squares[0]))
+        axes = _product(rows.T, axes * squares.rsqrt() * (squares > NEGLIGIBLE_VARIANCE * squares[0]))
     return squares, axes
 
 

@@ -19,6 +19,9 @@ TESTED_PAIRS, PERMUTATIONS, AGREEMENT_Z = 400, 24, 3.0
 those of shuffled pairs. The cost grows with the square of the pairs tested, and 400 show even a faint agreement."""
 LEAST_REMAINDER = 0.02
 """Directions that hold less than this share of the variance could add at most 0.01 to a cosine."""
+LEAST_REMAINDER_CORRELATION = 0.1
+"""The cosines of two remainders correlate this well if about a third of their variance is shared. The part of the
+leading directions that sampling error leaves in them gives about 0.03."""
 
 
 def polar_factor(cross_covariance: Matrix) -> Matrix:
@@ -46,11 +49,16 @@ def _polar_factor(matrix: Tensor) -> Tensor:
 
 def pairs_agree(source: Tensor, target: Tensor) -> bool:
     """Return whether the cosines between paired rows correlate across the two sides, by Mantel's permutation test."""
-    source, target = (normalize(rows - rows.mean(0), dim=1) for rows in (source, target))
-    source_cosines, target_cosines = ((rows @ rows.T).fill_diagonal_(0) for rows in (source, target))
+    source_cosines, target_cosines = _cosines(source), _cosines(target)
     orders = torch.rand(PERMUTATIONS, len(source), generator=seeded(0)).argsort(1).to(source.device)
     shuffled = torch.stack([(source_cosines * target_cosines[order][:, order]).sum() for order in orders])
     return bool((source_cosines * target_cosines).sum() > shuffled.mean() + AGREEMENT_Z * shuffled.std())
+
+
+def _cosines(rows: Tensor) -> Tensor:
+    """Return the cosines (n, n) between the centred rows, with 0 for a row and itself."""
+    rows = normalize(rows - rows.mean(0), dim=1)
+    return (rows @ rows.T).fill_diagonal_(0)
 
 
 def shared_remainders(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -70,7 +78,8 @@ def shared_remainders(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor] |
         if sum_of_squares(remainder) < LEAST_REMAINDER * sum_of_squares(tested):
             return None
         remainders.append(remainder)
-    return (remainders[0], remainders[1]) if pairs_agree(*remainders) else None
+    correlation = torch.corrcoef(torch.stack([_cosines(rows).flatten() for rows in remainders]))[0, 1]
+    return (remainders[0], remainders[1]) if correlation >= LEAST_REMAINDER_CORRELATION else None
 
 
 def pair_weights(source: Tensor, target: Tensor) -> Tensor:

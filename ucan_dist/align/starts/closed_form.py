@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding_bag, normalize
 
 from ucan_dist.align.model import DomainMap
 from ucan_dist.data.split import UNKNOWN, Sample
@@ -291,20 +291,23 @@ class _AnchorRows:
     """The rows of one sample whose label, in one column, is an anchor."""
 
     positions: Tensor
-    anchor_indices: Tensor
-    anchor_count: int
+    """The rows of one anchor after another."""
+    offsets: Tensor
+    """(anchors,): where each anchor's rows begin in `positions`."""
 
     @classmethod
     def of(cls, labels: np.ndarray, anchors: np.ndarray) -> "_AnchorRows":
         positions = np.flatnonzero(np.isin(labels, anchors))
-        return cls(torch.from_numpy(positions), torch.from_numpy(anchors.searchsorted(labels[positions])), len(anchors))
+        positions = positions[labels[positions].argsort(kind="stable")]
+        return cls(torch.from_numpy(positions), torch.from_numpy(labels[positions].searchsorted(anchors)))
 
     def centroids(self, sample: Sample, pair_weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return each anchor's centroid (anchors, d) and total weight (anchors, 1), over the rows that a pair uses."""
-        weights = (sample.weights * (pair_weights > 0))[self.positions, None]
-        sums = sample.rows.new_zeros(self.anchor_count, sample.rows.shape[1])
-        sums.index_add_(0, self.anchor_indices, sample.rows[self.positions] * weights)
-        totals = weights.new_zeros(self.anchor_count, 1).index_add_(0, self.anchor_indices, weights)
+        weights = sample.weights * (pair_weights > 0)
+        sums = embedding_bag(
+            self.positions, sample.rows, self.offsets, mode="sum", per_sample_weights=weights[self.positions]
+        )
+        totals = embedding_bag(self.positions, weights[:, None], self.offsets, mode="sum")
         return sums / totals.clamp(min=1e-12), totals
 
 

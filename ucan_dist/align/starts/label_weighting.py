@@ -78,13 +78,14 @@ class LabelClasses:
         class_indices, is_labelled, columns = map(torch.from_numpy, arrays)
         return cls(class_indices, is_labelled, columns, count, present)
 
-    def centroids(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def centroids(self, rows: Tensor, mean: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each class's centroid (d, count), its share of the labelled rows, and how far to trust it (count,).
 
         A centroid is taken from the mean of the rows that have a label in its column, and is 0 if it has no rows.
+        `mean` (d,) is taken from all the rows first, which keeps more digits of their sums.
         """
         sums, totals, sizes = rows.new_zeros(self.count + 1, rows.shape[1]), *rows.new_zeros(2, self.count + 1)
-        weighted_rows = rows * weights[:, None]
+        weighted_rows = (rows - mean).mul_(weights[:, None])
         for indices in self.indices:
             sums.index_add_(0, indices, weighted_rows)
             totals.index_add_(0, indices, weights)
@@ -118,7 +119,7 @@ class LabelRegression:
         self.mean = shares @ rows
         self.spread_rows = fewest_rows(spread_rows(rows, shares, self.mean))
         """Rows whose Gram matrix is the covariance. The norm of their product with a matrix is the spread under it."""
-        self.centroids, class_shares, self.trust = classes.centroids(rows - self.mean, weights)
+        self.centroids, class_shares, self.trust = classes.centroids(rows, self.mean, weights)
         self.ridge = Ridge(self.spread_rows)
         predictor, self.probe = (self.ridge.solve(self.centroids, ridge) for ridge in (PREDICTION_RIDGE, PROBE_RIDGE))
         self.predictor = predictor * class_shares**RARITY_POWER * self.trust
@@ -231,9 +232,10 @@ def recentred_start(start: DomainMap, pair: WeightedPair, mapped_target: Tensor)
     target_mean, rows = target_shares @ mapped_target, replace(start, sphere=False).apply_start(pair.source.rows)
     shift = torch.zeros_like(target_mean)
     for _ in range(RECENTRING_STEPS):
-        shifted = rows + shift
-        lengths = shifted.norm(dim=1).clamp(min=1e-12)
-        shift = shift + (target_mean - (source_shares / lengths) @ shifted) * (source_shares @ lengths)
+        lengths = rows.norm(dim=1).clamp(min=1e-12)
+        step = (target_mean - (source_shares / lengths) @ rows) * (source_shares @ lengths)
+        rows += step
+        shift += step
     return replace(start, bias=start.bias + shift)
 
 

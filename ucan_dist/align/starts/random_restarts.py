@@ -126,7 +126,7 @@ class PointCloud:
 def search_from_random(source: PointCloud, target: PointCloud, seed: int, persist: bool) -> tuple[Tensor, bool, bool]:
     """Return the best rotation (d, d), whether it stands out, and whether the one from the identity does.
 
-    `persist` allows more than one attempt on wide vectors. It is for domains that are of no use together without a rotation.
+    `persist` allows further attempts on wide vectors. It is for domains that are of no use without a rotation.
     """
     levels, row_count = _plan_levels(source, target), min(len(source.rows), len(target.rows))
     is_wide = levels[-1].num_directions == MOST_DIRECTIONS

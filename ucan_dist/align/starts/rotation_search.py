@@ -7,7 +7,6 @@ much better than its rivals. Otherwise it may be just the luckiest of many wrong
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
