@@ -92,6 +92,17 @@ def test_a_nan_in_a_column_that_is_not_read_does_no_harm(tmp_path):
     assert read(put_lines(tmp_path, objects)).rows == CLEAN
 
 
+@pytest.mark.parametrize("half", [chr(0xD83D), chr(0xDE00)], ids=["high", "low"])
+def test_half_a_surrogate_pair_harms_only_a_row_that_needs_it(tmp_path, half):
+    noise = {f"cut {half}": 1, "meta": {half: half}}
+    objects = [noise | {"id": one, "domain": domain, "vector": values} for one, domain, values in CLEAN]
+    assert read(put_lines(tmp_path, objects)).rows == CLEAN
+    assert read(put(tmp_path / "b.json", json.dumps(objects))).rows == CLEAN
+    assert 'Column "kind" is not in' in refusal(put_lines(tmp_path, objects), ["kind"])
+    found = read(put_lines(tmp_path, [*objects, objects[0] | {"id": half}]))
+    assert (found.rows, len(found.rejects)) == (CLEAN, 1)
+
+
 def test_bad_json_lines(tmp_path):
     good = json.dumps({"id": "a", "domain": "x", "vector": [1, 2]})
     bad = [good.replace("[1, 2]", '"none"'), good[:-5], "[1, 2]", good + good]

@@ -26,6 +26,7 @@ from ucan_dist.errors import InputError
 UNLIKE = "not a JSON object like the others"
 MAX_DEPTH = 12
 """Deeper values are ignored. An embedding in an API's batch output is five levels down."""
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _ONE_RECORD_A_ROW = 'Save one record for each row. From pandas, write it with orient="records", lines=True.'
 
 
@@ -76,7 +77,7 @@ class JsonTable(Table):
     def all_keys(self) -> list[str]:
         """Return the keys of every record, in the order in which they first appear."""
         lines = (line for block, _ in self._blocks(None) for line in block.to_pylist())
-        return list(dict.fromkeys(key for line in lines for key in _record(line) or ()))
+        return list(dict.fromkeys(key for line in lines for key in _record(line) or () if _is_unicode(key)))
 
     def _blocks(self, span: range | None) -> Iterator[tuple[pa.Array, np.ndarray]]:
         if self.is_lines:
@@ -148,6 +149,11 @@ def _record(line: str) -> dict[str, Any] | None:
     return None
 
 
+def _is_unicode(key: str) -> bool:
+    """Return whether a key can name a column. One with half of a surrogate pair, as a cut-off emoji leaves, cannot."""
+    return not _SURROGATE.search(key)
+
+
 def _is_whole_table(record: dict[str, Any], columns: Columns) -> bool:
     """Return whether an object holds many rows: by column as pandas writes it, by id, or in a list of records."""
     if not isinstance(record.get(columns.id, []), list | dict):
@@ -167,7 +173,7 @@ def _common_type(values: Sequence[Any], depth: int) -> pa.DataType:
         by_key = defaultdict(list)
         for key, value in (item for record in values if isinstance(record, dict) for item in record.items()):
             by_key[key].append(value)
-        return pa.struct({key: _common_type(inner, depth + 1) for key, inner in by_key.items()})
+        return pa.struct({key: _common_type(by_key[key], depth + 1) for key in filter(_is_unicode, by_key)})
     if shape is list:
         firsts = [value[0] for value in values if isinstance(value, list) and value and value[0] is not None]
         is_numeric = 2 * sum(isinstance(first, float) for first in firsts) >= len(firsts)
