@@ -1,12 +1,12 @@
 """`ucan measure` beside the plain way: pandas, and scikit-learn's LinearSVC and MLPClassifier.
 
-    python benchmarks/measure.py real DATA
-    python benchmarks/measure.py made-up [--rows 2e6]
+    python benchmarks/measure.py real DATA [--names airports] [--repeats 3]
+    python benchmarks/measure.py made-up [--rows 2e6] [--repeats 3]
     python benchmarks/measure.py libraries
 
 DATA holds venues_yelp, venues_simulated and airports as Parquet. The plain way reads the table, samples 20,000 rows,
-and fits the SVM on ten 80/20 splits, side by side on every core. Its network is fitted on command split, and that of
-`ucan measure` on five. Seconds are of whole commands.
+and fits the SVM on ten 80/20 splits, side by side on every core. Its network is fitted on one split, and that of
+`ucan measure` on five. Seconds are of whole commands, which take turns, and the best of the repeats counts.
 
 `libraries` times each routine that is written by hand beside the library call that could replace it. Run it with
 OMP_NUM_THREADS=1, since it counts CPU seconds.
@@ -32,7 +32,7 @@ FILE_ROWS = 250_000
 
 
 def plain(path, feature):
-    """Measure command feature with pandas and scikit-learn, and print the figures as `ucan measure --json` does."""
+    """Measure one feature with pandas and scikit-learn, and print the figures as `ucan measure --json` does."""
     from joblib import Parallel, delayed
     from sklearn.metrics import roc_auc_score
     from sklearn.model_selection import train_test_split
@@ -50,40 +50,45 @@ def plain(path, feature):
         return np.mean([roc_auc_score(labels[test] == code, column) for code, column in enumerate(scores.T)])
 
     linear = Parallel(-1, prefer="threads")(delayed(auc)(LinearSVC(), "decision_function", seed) for seed in range(10))
-    began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         network = auc(MLPClassifier((128,), max_iter=50, random_state=0), "predict_proba", 0)
-    figures = {"auc": np.mean(linear), "nonlinear_auc": network, "network_seconds": time.perf_counter() - began}
+    figures = {"auc": np.mean(linear), "nonlinear_auc": network}
     print(json.dumps({"features": {feature: figures}}))
 
 
 def run_once(command, feature):
-    """Run a command that prints JSON, and return its time, memory and AUCs as a row of the table."""
-    before = os.times().children_user
+    """Run a command that prints JSON, and return its time, memory and AUCs."""
+    before = sum(os.times()[2:4])
     with tempfile.NamedTemporaryFile("r") as printed:
         took = timed("sh", "-c", '"$@" > "$0"', printed.name, *command)
         figures = json.load(printed)["features"][feature]
-    network = f" ({figures['network_seconds']:.1f} in the network)" if "network_seconds" in figures else ""
-    return {
-        "seconds": f"{took.seconds:.1f}{network}",
-        "CPU seconds": f"{os.times().children_user - before:.1f}",
-        "GiB": f"{took.private_gib:.2f}",
-        "AUC": f"{figures['auc']:.3f}",
-        "non-linear AUC": f"{figures['nonlinear_auc']:.3f}",
+    return figures | {"seconds": took.seconds, "cpu": sum(os.times()[2:4]) - before, "gib": took.private_gib}
+
+
+def compare(name, path, feature, repeats):
+    commands = {
+        "plain": [sys.executable, __file__, "plain", path, feature],
+        "ucan measure": [*UCAN, "measure", path, "--feature", feature, "--json"],
     }
-
-
-def compare(name, path, feature):
+    runs = [[run_once(command, feature) for command in commands.values()] for _ in range(repeats)]
+    best = [min(own, key=lambda run: run["seconds"]) for own in zip(*runs, strict=True)]
     return {
-        f"{name}, plain": run_once([sys.executable, __file__, "plain", path, feature], feature),
-        f"{name}, ucan measure": run_once([*UCAN, "measure", path, "--feature", feature, "--json"], feature),
+        f"{name}, {contender}": {
+            "seconds": f"{run['seconds']:.2f}",
+            "times as fast": f"{best[0]['seconds'] / run['seconds']:.1f}",
+            "CPU seconds": f"{run['cpu']:.1f}",
+            "GiB": f"{run['gib']:.2f}",
+            "AUC": f"{run['auc']:.3f}",
+            "non-linear AUC": f"{run['nonlinear_auc']:.3f}",
+        }
+        for contender, run in zip(commands, best, strict=True)
     }
 
 
 def real(options):
     table = {}
-    for name, feature in REAL.items():
-        table |= compare(name, options.data / f"{name}.parquet", feature)
+    for name in options.names:
+        table |= compare(name, options.data / f"{name}.parquet", REAL[name], options.repeats)
     print(markdown(table))
 
 
@@ -97,7 +102,7 @@ def made_up(options):
             vectors = centres[labels] + rng.standard_normal((len(labels), 128), np.float32)
             table = pa.table({"vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 128), "label": labels})
             pq.write_table(table, f"{folder}/part-{first}.parquet", use_dictionary=False, row_group_size=1 << 16)
-        print(markdown(compare(f"{options.rows:,.0f} rows", folder, "label")))
+        print(markdown(compare(f"{options.rows:,.0f} rows", folder, "label", options.repeats)))
 
 
 def cpu_seconds(function):
@@ -110,7 +115,7 @@ def cpu_seconds(function):
 def libraries(options):
     """Time the hand-written routines and their library equivalents on 20,000 rows of 128 dimensions and 40 classes.
 
-    A library model is fitted on command split, and its time is multiplied by the number of splits.
+    A library model is fitted on one split, and its time is multiplied by the number of splits.
     """
     import torch
     from sklearn.cluster import KMeans
@@ -178,8 +183,11 @@ if __name__ == "__main__":
     kinds.add_parser("libraries").set_defaults(act=libraries)
     (command := kinds.add_parser("real")).set_defaults(act=real)
     command.add_argument("data", type=Path)
+    command.add_argument("--names", nargs="+", choices=REAL, default=list(REAL))
+    command.add_argument("--repeats", type=int, default=3)
     (command := kinds.add_parser("made-up")).set_defaults(act=made_up)
     command.add_argument("--rows", type=float, default=2e6)
+    command.add_argument("--repeats", type=int, default=1)
     (command := kinds.add_parser("plain")).set_defaults(act=lambda given: plain(given.path, given.feature))
     command.add_argument("path")
     command.add_argument("feature")

@@ -1,6 +1,8 @@
 """How strongly features are embedded."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +15,11 @@ from sklearn.svm import LinearSVC
 
 import ucan_dist
 from ucan_dist import InputError, cli
-from ucan_dist.apps.measure import strength, svm
+from ucan_dist.apps.measure import mlp_probe, strength, svm
 from ucan_dist.apps.measure.sample import ROWS_PER_CLASS, FeatureSample
 from ucan_dist.apps.measure.settings import MeasureSettings
 from ucan_dist.apps.measure.splits import held_out_masks
+from ucan_dist.numerics.mlp import FusedAdamW
 from ucan_dist.storage.hashing import hash_vectors
 
 
@@ -47,7 +50,7 @@ def test_the_stacked_svms_are_those_of_scikit_learn(rows, dimension, gap):
     vectors = (normal(rows, dimension) @ normal(dimension, dimension, seed=1)) / dimension
     vectors += gap * normal(3, dimension, seed=2)[codes] / dimension
     signs = np.where(codes == np.arange(3)[:, None], 1, -1)
-    stacked = svm.StackedLinearSVC(torch.tensor(vectors), 3.0).fit_scores(torch.tensor(signs * train).float()).numpy()
+    stacked = svm.StackedLinearSVC(vectors, 3.0).fit_scores((signs * train).astype(np.float32))
     expected = LinearSVC(C=3.0, tol=1e-8, dual=False).fit(vectors[train], codes[train]).decision_function(vectors).T
     assert np.abs(stacked - expected).max() < 0.02
 
@@ -63,6 +66,39 @@ def test_the_figures_are_those_of_scikit_learn_on_the_same_splits(frame):
         right += list(scores.argmax(1) == codes[out])
     expected = np.mean(aucs), np.std(aucs, ddof=1), np.mean(right)
     assert (measured.auc, measured.auc_std, measured.accuracy) == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_networks_steps_are_those_of_torchs_own_gradients_and_adamw():
+    inputs, codes = normal(2, 32, 5), np.arange(64).reshape(2, 32) % 3
+    stack = mlp_probe.StackedMLP(2, 3, inputs[0], np.random.default_rng(0))
+    first, first_bias, second, second_bias = layers = [
+        torch.tensor(layer, requires_grad=True) for layer in stack.layers
+    ]
+    optimiser = FusedAdamW(layers, weight_decay=mlp_probe.WEIGHT_DECAY)
+    for _ in range(5):
+        stack.backpropagate(inputs, np.eye(3, dtype=np.float32)[codes])
+        stack.update(0.01)
+        logits = (torch.tensor(inputs) @ first + first_bias).relu() @ second + second_bias
+        optimiser.step(2 * torch.nn.functional.cross_entropy(logits.mT, torch.tensor(codes)), 0.01)
+    for ours, theirs in zip(stack.layers, layers, strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=2e-4)
+
+
+def test_a_small_file_loads_neither_torch_nor_scikit_learn_and_torch_gives_the_same(frame, tmp_path, monkeypatch):
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    script = "import sys, ucan_dist.cli as cli; cli.main(); assert not {'torch', 'scipy'} & set(sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script, "measure", path, "--feature", "kind", "--json"])
+    small = json.loads(printed)["features"]["kind"]
+    monkeypatch.setattr(strength, "TORCH_WORK", 0)
+    large = ucan_dist.measure(path, "kind").features["kind"]
+    for figure in ("auc", "nonlinear_auc", "accuracy", "balanced_accuracy"):
+        assert getattr(large, figure) == pytest.approx(small[figure], abs=0.005)
+
+
+def test_tied_scores_count_as_in_scikit_learn():
+    scores, codes = normal(3, 100).round(), np.arange(100) % 2
+    expected = [roc_auc_score(codes == code, scores[code]) for code in range(2)]
+    assert strength.class_aucs(scores, codes) == pytest.approx(expected)
 
 
 def test_the_splits_hold_out_each_row_twice_with_its_copies_and_warn_of_no_tiny_class(recwarn):

@@ -4,12 +4,28 @@ A map is written once, in operators and these functions. Runs apply it to torch 
 to NumPy arrays, because importing torch takes seconds. Nothing here imports torch until it is given a tensor.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
 
 Array = Any
 """A NumPy array or a torch tensor. The arguments of one call are all of the same kind."""
+
+
+def namespace(values: Array) -> Any:
+    """Return the module `numpy` or `torch`, for the functions that the two spell alike."""
+    return np if isinstance(values, np.ndarray) else sys.modules["torch"]
+
+
+def like(values: np.ndarray, other: Array) -> Array:
+    """Return `values` as an array of the same kind as `other`, and on its device."""
+    return values if isinstance(other, np.ndarray) else namespace(other).tensor(values, device=other.device)
+
+
+def to_numpy(values: Array) -> np.ndarray:
+    """Return the values in NumPy, without a copy if they are on the host."""
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
 
 
 def beside(parameter: Array, rows: Array) -> Array:

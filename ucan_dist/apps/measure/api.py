@@ -12,6 +12,7 @@ from ucan_dist.apps.measure.classes import as_amounts, as_numbers, cut_at_median
 from ucan_dist.apps.measure.gathering import SampleCollector
 from ucan_dist.apps.measure.results import Measured, Strength
 from ucan_dist.apps.measure.settings import MeasureSettings
+from ucan_dist.apps.measure.strength import measure_strength
 from ucan_dist.errors import InputError, listing
 
 
@@ -54,9 +55,6 @@ def _check_feature_names(names: Sequence[str], settings: MeasureSettings) -> Non
 
 
 def _measure_feature(name: str, collector: SampleCollector) -> Strength:
-    # This loads torch and scikit-learn, which an error about the input should not have to wait for.
-    from ucan_dist.apps.measure.strength import measure_strength
-
     sample, settings = collector.samples[name], collector.settings
     labels, thresholds = _class_labels(name, collector) if sample.rows_seen else (sample.values, None)
     has_label = labels.is_valid().to_numpy(zero_copy_only=False)

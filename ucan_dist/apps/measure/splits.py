@@ -1,9 +1,6 @@
 """Cross-validation splits that are stratified by class, and keep the copies of a vector on one side."""
 
-import warnings
-
 import numpy as np
-from sklearn.model_selection import RepeatedStratifiedKFold
 
 FOLDS = 5
 REPEATS = 2
@@ -20,10 +17,12 @@ def held_out_masks(codes: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarr
     Python loop over the groups that takes 4 s for 20,000 rows.
     """
     rarest_first = np.argsort(np.bincount(codes)[codes], kind="stable")
-    group_ids, first_rows = np.unique(groups[rarest_first], return_index=True)
-    group_classes = codes[rarest_first[first_rows]]
-    splitter = RepeatedStratifiedKFold(n_splits=FOLDS, n_repeats=REPEATS, random_state=seed)
-    with warnings.catch_warnings():
-        # The class that pools the unscored rows may have fewer members than there are folds, which does no harm.
-        warnings.filterwarnings("ignore", "The least populated class", UserWarning)
-        return np.stack([np.isin(groups, group_ids[test]) for _, test in splitter.split(group_ids, group_classes)])
+    _, first_rows, sorted_groups = np.unique(groups[rarest_first], return_index=True, return_inverse=True)
+    group_classes, rng, masks = codes[rarest_first[first_rows]], np.random.default_rng(seed), []
+    for _ in range(REPEATS):
+        # Each class's groups are shuffled, and then all are dealt out to the folds in turn.
+        order = np.lexsort((rng.random(len(group_classes)), group_classes))
+        folds = np.empty(len(codes), int)
+        folds[rarest_first] = (np.argsort(order) % FOLDS)[sorted_groups]
+        masks.append(folds == np.arange(FOLDS)[:, None])
+    return np.concatenate(masks)

@@ -1,10 +1,9 @@
 """Cross-validating the probes on one feature's sample, and rating how strongly the feature is embedded."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.stats import rankdata
-from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 from ucan_dist.apps.measure.mlp_probe import mlp_scores
 from ucan_dist.apps.measure.results import Rating, Strength
@@ -12,9 +11,14 @@ from ucan_dist.apps.measure.settings import MeasureSettings
 from ucan_dist.apps.measure.splits import FOLDS, held_out_masks
 from ucan_dist.apps.measure.svm import svm_scores
 from ucan_dist.data.copies import first_copies
-from ucan_dist.device import plain_torch, retry_out_of_memory
 from ucan_dist.errors import InputError
+from ucan_dist.numerics.backend import Array
 
+T = TypeVar("T")
+
+TORCH_WORK = 200_000_000
+"""From this many rows x dimensions x classes, the probes run in torch, which uses a GPU or all cores. On less, NumPy
+has about finished by the time that torch is imported."""
 MIN_CLASS_ROWS = 10
 """A class is scored if it has this many distinct vectors, which is two for each fold. The rows of smaller classes
 still serve as negative examples."""
@@ -53,12 +57,16 @@ def measure_strength(
     codes = new_codes[codes]
     held_out = held_out_masks(codes, groups, settings.seed)
 
-    with plain_torch():
-        linear = _cross_validate_svm(vectors, codes, len(scored), held_out, uniform_rows)
-        auc = float(linear.split_aucs.mean())
-        nonlinear_auc = None
-        if settings.nonlinear:
-            nonlinear_auc = max(auc, _cross_validate_mlp(vectors, codes, len(scored), held_out[:FOLDS], settings.seed))
+    def run_probes(rows: Array) -> tuple[_LinearResult, float | None]:
+        linear = _cross_validate_svm(rows, codes, len(scored), held_out, uniform_rows)
+        if not settings.nonlinear:
+            return linear, None
+        return linear, _cross_validate_mlp(rows, codes, len(scored), held_out[:FOLDS], settings.seed)
+
+    is_large = vectors.size * len(scored) >= TORCH_WORK
+    linear, mlp_auc = _in_torch(run_probes, vectors) if is_large else run_probes(vectors)
+    auc = float(linear.split_aucs.mean())
+    nonlinear_auc = None if mlp_auc is None else max(auc, mlp_auc)
     chance_auc = _highest_chance_auc(class_sizes[scored], class_sizes.sum())
     return Strength(
         auc=auc,
@@ -71,6 +79,14 @@ def measure_strength(
         unscored_classes=num_classes - len(scored),
         sampled=len(codes),
     )
+
+
+def _in_torch(function: Callable[[Array], T], vectors: np.ndarray) -> T:
+    """Call `function` with the vectors as a tensor on the best device."""
+    from ucan_dist.device import best_device, host_tensor, plain_torch, retry_out_of_memory
+
+    with plain_torch():
+        return retry_out_of_memory(lambda: function(host_tensor(vectors).to(best_device())))()
 
 
 def standardise(vectors: np.ndarray) -> np.ndarray:
@@ -103,9 +119,8 @@ def _classes_to_score(name: str, class_sizes: np.ndarray, num_rows: int, max_cla
     )
 
 
-@retry_out_of_memory
 def _cross_validate_svm(
-    vectors: np.ndarray, codes: np.ndarray, num_classes: int, held_out: np.ndarray, uniform_rows: int
+    vectors: Array, codes: np.ndarray, num_classes: int, held_out: np.ndarray, uniform_rows: int
 ) -> _LinearResult:
     """Return the AUC of each split that has one, and the two accuracies over the held-out rows of all splits."""
     aucs, tested, predicted, predicted_balanced = [], [], [], []
@@ -118,18 +133,14 @@ def _cross_validate_svm(
         ratios = _log_likelihood_ratios(scores[:, rows], scores[:, ~is_test], codes[~is_test])
         predicted_balanced.append(ratios.argmax(0))
     rows = np.concatenate(tested)
-    is_uniform = rows < uniform_rows
-    accuracy = 0.0
-    if is_uniform.any():
-        accuracy = accuracy_score(codes[rows[is_uniform]], np.concatenate(predicted)[is_uniform])
-    balanced_accuracy = balanced_accuracy_score(codes[rows], np.concatenate(predicted_balanced))
+    is_right = (np.concatenate(predicted) == codes[rows])[rows < uniform_rows]
+    accuracy = is_right.mean() if len(is_right) else 0
+    right_by_class = np.bincount(codes[rows], np.concatenate(predicted_balanced) == codes[rows])
+    balanced_accuracy = (right_by_class / np.bincount(codes[rows])).mean()
     return _LinearResult(np.array(aucs), float(accuracy), float(balanced_accuracy))
 
 
-@retry_out_of_memory
-def _cross_validate_mlp(
-    vectors: np.ndarray, codes: np.ndarray, num_classes: int, held_out: np.ndarray, seed: int
-) -> float:
+def _cross_validate_mlp(vectors: Array, codes: np.ndarray, num_classes: int, held_out: np.ndarray, seed: int) -> float:
     """Return the MLP's AUC, averaged over the scored classes and the splits."""
     aucs = []
     for scores, is_test in zip(mlp_scores(vectors, codes, held_out, seed), held_out, strict=True):
@@ -142,11 +153,14 @@ def class_aucs(scores: np.ndarray, codes: np.ndarray) -> list[float]:
 
     This is the Mann-Whitney formula. `roc_auc_score` gives the same, and would add 1 s for every 30 classes.
     """
-    is_member = codes == np.arange(len(scores))[:, None]
-    positives = is_member.sum(1)
-    pairs = positives * (len(codes) - positives)
-    wins = (rankdata(scores, axis=1) * is_member).sum(1, dtype=np.float64) - positives * (positives + 1) / 2
-    return (wins[pairs > 0] / pairs[pairs > 0]).tolist()
+    aucs = []
+    for code, (class_scores, ordered) in enumerate(zip(scores, np.sort(scores, axis=1), strict=True)):
+        members = class_scores[codes == code]
+        if pairs := len(members) * (len(codes) - len(members)):
+            # The two sides count a tie as a half. Among themselves, the members win half of their comparisons.
+            below = sum(np.searchsorted(ordered, members, side).sum() for side in ("left", "right")) / 2
+            aucs.append(float(below - len(members) ** 2 / 2) / pairs)
+    return aucs
 
 
 def _log_likelihood_ratios(scores: np.ndarray, train_scores: np.ndarray, train_codes: np.ndarray) -> np.ndarray:
