@@ -1,21 +1,24 @@
 """Default `fit` without labels beside harmonypy, on batches of cells.
 
-    python benchmarks/batches.py DATA/cells_covid.parquet [--splits 3] [--rows 1000000]
+    python benchmarks/batches.py DATA/cells_covid.parquet [--splits 3] [--rows 1e6]
 
 It needs `pip install harmonypy`. Each split scores 40% of every batch against the largest batch. Harmony cannot map
 new rows, so it sees the scored rows, and `auto` is fitted both with and without them. With --rows, the cells are
-resampled with noise to that many, and only the methods that see all rows run. Seconds include mapping all the rows.
+resampled with noise to that many, and each method fits and maps them all in a process of its own, which is timed.
 """
 
 import argparse
-import time
+import sys
+import tempfile
 import warnings
+from pathlib import Path
 
-import harmonypy
+import batch_methods
 import numpy as np
 import pandas as pd
 import torch
-from measuring import markdown
+from batch_methods import auto, harmony
+from measuring import markdown, timed
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
@@ -23,14 +26,6 @@ from sklearn.preprocessing import normalize
 
 import ucan_dist
 from ucan_dist.numerics.neighbours import nearest, neighbours_kept
-
-SCORED_ROWS = 200
-"""Of each batch, at most. It is 40% of a batch of cells_covid, so that figures for any --rows can be compared."""
-
-
-def harmony(vectors, batches):
-    corrected = harmonypy.run_harmony(vectors, pd.DataFrame({"batch": batches}), "batch", verbose=False).Z_corr
-    return corrected if len(corrected) == len(vectors) else corrected.T
 
 
 def centred_harmony(vectors, batches):
@@ -84,44 +79,61 @@ def held_out(batches, seed):
     return [scored[number] for number in np.argsort(-counts, kind="stable")]
 
 
-def main(path, splits, row_count):
-    frame = pd.read_parquet(path)
-    vectors, batches, types = np.stack(frame.vector), frame.domain.to_numpy(str), frame.cell_type.to_numpy(str)
-    if row_count:
-        rng = np.random.default_rng(0)
-        picks = rng.integers(len(frame), size=row_count)
-        noise = 0.5 * rng.standard_normal((row_count, vectors.shape[1]), np.float32)
-        vectors, batches, types = vectors[picks] + noise, batches[picks], types[picks]
+def mean_figures(rows):
+    return pd.DataFrame(rows).mean().map("{:.3f}".format).to_dict()
+
+
+def compare_quality(vectors, batches, types, splits):
     methods = {
         "raw": lambda vectors, _: vectors,
         "harmonypy, all rows": harmony,
         "harmonypy on unit rows, centred, all rows": centred_harmony,
-        "auto, all rows": lambda vectors, batches: ucan_dist.fit(vectors, batches).transform(vectors, batches),
+        "auto, all rows": auto,
     }
-    all_scored, results, seconds = [held_out(batches, seed) for seed in range(splits)], {}, {}
+    all_scored, results = [held_out(batches, seed) for seed in range(splits)], {}
     for name, method in methods.items():
-        if row_count and method is centred_harmony:
-            continue
-        began = time.perf_counter()
-        aligned, seconds[name] = method(vectors, batches), time.perf_counter() - began
-        capped = [[rows[:SCORED_ROWS] for rows in scored] for scored in all_scored]
-        results[name] = [row for scored in capped for row in figures(vectors, aligned, types, scored)]
-    for scored in [] if row_count else all_scored:
+        aligned = method(vectors, batches)
+        results[name] = [row for scored in all_scored for row in figures(vectors, aligned, types, scored)]
+    for scored in all_scored:
         seen = np.setdiff1d(np.arange(len(vectors)), np.concatenate(scored))
-        aligned = ucan_dist.fit(vectors[seen], batches[seen], target=batches[scored[0][0]]).transform(vectors, batches)
+        alignment = ucan_dist.fit(vectors[seen], batches[seen], target=batches[scored[0][0]], progress=False)
+        aligned = alignment.transform(vectors, batches)
         results.setdefault("auto, without the scored rows", []).extend(figures(vectors, aligned, types, scored))
-    table = {name: pd.DataFrame(rows).mean().map("{:.3f}".format).to_dict() for name, rows in results.items()}
-    print(
-        markdown(
-            {name: row | {"seconds": f"{seconds[name]:.1f}" if name in seconds else ""} for name, row in table.items()}
-        )
-    )
+    return {name: mean_figures(rows) for name, rows in results.items()}
+
+
+def compare_speed(vectors, batches, types, row_count):
+    rng = np.random.default_rng(0)
+    picks = rng.integers(len(vectors), size=row_count)
+    vectors = vectors[picks] + 0.5 * rng.standard_normal((row_count, vectors.shape[1]), np.float32)
+    # A scored row is the only one drawn from its cell, or a probe would learn the cells and not the batches.
+    cells, first_draws = np.unique(picks, return_index=True)
+    scored, raw, types = held_out(batches[cells], 0), vectors[first_draws], types[cells]
+    table, seconds = {"raw": mean_figures(figures(raw, raw, types, scored))}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "vectors.npy"), vectors)
+        np.save(Path(folder, "scored.npy"), first_draws)
+        pd.DataFrame({"batch": pd.Categorical(batches)[picks]}).to_parquet(Path(folder, "batches.parquet"))
+        del vectors
+        for name, method in (("harmonypy", "harmony"), ("auto", "auto")):
+            process = timed(sys.executable, batch_methods.__file__, method, folder)
+            with np.load(Path(folder, "result.npz")) as result:
+                aligned, seconds[name] = result["scored"], float(result["seconds"])
+            table[name] = mean_figures(figures(raw, aligned, types, scored)) | {
+                "seconds": f"{seconds[name]:.1f}",
+                "times": f"{seconds['harmonypy'] / seconds[name]:.1f}",
+                "with imports and loading": f"{process.seconds:.1f}",
+                "peak GiB": f"{process.private_gib:.2f}",
+            }
+    return table
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cells", help="a Parquet file with the columns vector, domain and cell_type")
-    parser.add_argument("--splits", type=int, default=3)
-    parser.add_argument("--rows", type=int)
+    parser.add_argument("--splits", type=int, default=3, help="without --rows")
+    parser.add_argument("--rows", type=lambda text: int(float(text)))
     options = parser.parse_args()
-    main(options.cells, options.splits, options.rows)
+    frame = pd.read_parquet(options.cells)
+    data = np.stack(frame.vector), frame.domain.to_numpy(str), frame.cell_type.to_numpy(str)
+    print(markdown(compare_speed(*data, options.rows) if options.rows else compare_quality(*data, options.splits)))

@@ -1,7 +1,7 @@
 """Training speed against the papers' loop: one pair at a time, eager, in float32. Uses a GPU if there is one.
 
 python benchmarks/training.py steps [--pairs 64]      steps a second, at equal model size
-python benchmarks/training.py fit FILE.parquet LABEL   a whole default fit, against 30,000 steps for each pair
+python benchmarks/training.py fit FILE.parquet LABEL   whole fits, against 30,000 steps for each pair
 """
 
 import argparse
@@ -89,17 +89,16 @@ def compare_steps(options):
 def compare_fit(options):
     frame = pd.read_parquet(options.file)
     vectors, pairs = np.stack(frame.vector), frame.domain.nunique() - 1
-    began = clock()
-    ucan_dist.fit(vectors, frame.domain, {options.label: frame[options.label]})
-    source_rows = clock() - began
+    fits = {}
+    for name, settings in {"default `fit`": {}, "`fit` with `max_domain_auc=0.65`": {"max_domain_auc": 0.65}}.items():
+        began = clock()
+        ucan_dist.fit(vectors, frame.domain, {options.label: frame[options.label]}, progress=False, **settings)
+        fits[name] = clock() - began
     rows = normalize(torch.from_numpy(vectors).float().to(DEVICE), dim=1) * vectors.shape[1] ** 0.5
     first = torch.tensor((frame.domain == frame.domain.iloc[0]).to_numpy())
     plain = plain_step_seconds(rows[first], rows[~first], 256, 512, options.steps) * PAPER_STEPS * pairs
-    rows = {
-        f"papers' loop, {pairs} x {PAPER_STEPS:,} steps, from {options.steps:,} timed": plain,
-        "default `fit`": source_rows,
-    }
-    return {name: {"seconds": f"{one:.1f}", "times": f"{plain / one:.1f}"} for name, one in rows.items()}
+    seconds = {f"papers' loop, {pairs} x {PAPER_STEPS:,} steps, from {options.steps:,} timed": plain} | fits
+    return {name: {"seconds": f"{one:.1f}", "times": f"{plain / one:.1f}"} for name, one in seconds.items()}
 
 
 if __name__ == "__main__":
