@@ -135,6 +135,16 @@ def test_export_equals_search(trained, ucan, tmp_path, within, where):
     np.testing.assert_allclose(exported["score"], searched["score"], atol=1e-5)
 
 
+def test_an_export_to_all_domains_names_each_hits_domain_and_gives_its_fields(trained, ucan, tmp_path):
+    flags = "--fields", "category", "--exclude", "south-1", "--where", "category!=bar", "-k", 2
+    assert ucan("export", trained.output, "--from", "east", "--to", tmp_path, *flags).code == 0
+    (tmp_path / "_SUCCESS").unlink()
+    exported = read_folder(Folder.at(str(tmp_path))).sort_by([("query", "ascending"), ("rank", "ascending")])
+    options = {"k": 2, "where": {"category": {"!=": "bar"}}, "fields": ["category"], "exclude": ["south-1"]}
+    searched = trained.release.search_many(exported["query"][::2], **options)
+    assert exported.select(["id", "domain", "fields"]) == searched.select(["id", "domain", "fields"])
+
+
 def test_an_export_goes_on_from_its_files_and_refuses_others(trained, ucan, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "TASK_QUERIES", 400)
     command = ["export", trained.output, "--from", "south", "--within", "east", "--to", tmp_path]
