@@ -22,15 +22,15 @@ def source(tmp_path):
     return write_input(tmp_path / "in", cities())
 
 
-def heavy_imports(*arguments):
+def heavy_imports(*arguments, others=()):
     command = [sys.executable, "-X", "importtime", "-m", "ucan_dist", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "torch"}
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"ray", "torch", *others}
 
 
 def test_help_and_search_load_neither_torch_nor_ray(trained):
     assert heavy_imports("--help") == set()
-    assert heavy_imports("search", trained.output, "south-1", "--within", "east") == set()
+    assert heavy_imports("search", trained.output, "south-1", "--within", "east", others=["pandas.core"]) == set()
     vector = ("--vector", [1] * ucan_dist.load(trained.output).manifest.dimension, "--domain", "south")
     assert heavy_imports("search", trained.output, *vector, "--within", "east") == set()
 

@@ -5,6 +5,7 @@ and `search` load neither torch nor Ray.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from ucan_dist.cli import audit, embed, measure, query, releases, run, serve, trials
+from ucan_dist.cli.quick_start import quick_start
 from ucan_dist.cli.signals import StopSignals
 from ucan_dist.errors import debugging, explained
 from ucan_dist.progress import lines_on_stderr
@@ -23,8 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code. An error is printed as one line, unless `UCAN_DEBUG` is set."""
     options = parser().parse_args(arguments)
     signals = StopSignals(resumes=getattr(options, "resumes", False))
+    is_quick = arguments is None and getattr(options, "is_quick", False)  # With arguments, the process is a caller's.
     try:
-        with signals, lines_on_stderr():
+        with signals, lines_on_stderr(), quick_start() if is_quick else contextlib.nullcontext():
             options.act(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants, so the rest is discarded

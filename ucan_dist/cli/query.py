@@ -66,6 +66,8 @@ def add(verbs: Verbs) -> None:
     )
     export.add_argument("--to", required=True, metavar="URI", help="an empty folder to write the files to")
 
+    for parser in (search, recommend, get):
+        parser.set_defaults(is_quick=True)
     for parser, default_k in ((search, 10), (recommend, 15), (export, 10)):
         parser.add_argument("-k", type=int, default=default_k, help=f"the number of hits (default: {default_k})")
 

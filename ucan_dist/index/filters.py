@@ -85,7 +85,7 @@ class FilterColumn:
 
     def _in_integer_range(self, operator: str, bound: Decimal) -> np.ndarray:
         """Compare exactly, whether the bound is a fraction, or too large for a float64 or for the column."""
-        limits = np.iinfo(self.values.type.to_pandas_dtype())
+        limits = np.iinfo(np.dtype(str(self.values.type)))
         if not limits.min <= bound <= limits.max:
             return _as_mask(self.values.is_valid()) & ((bound > 0) == operator.startswith("<"))
         whole = math.ceil(bound) if operator in ("<", ">=") else math.floor(bound)
