@@ -2,20 +2,27 @@
 
 python benchmarks/wide.py growth [--widths 384 1536 8192]      `fit` on 400 rows a domain, start alone
 python benchmarks/wide.py fit [--rows 20000 --width 3072]       a default `fit` of three domains
-python benchmarks/wide.py run FOLDER [--rows 20000 --width 3072]    a dry run, a run, and two further nights
+python benchmarks/wide.py run FOLDER [--rows 20000 --width 3072]    a dry run beside the run, and two more nights
 """
 
 import argparse
+import json
 import resource
+import shutil
+import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
-from measuring import markdown
+import pyarrow as pa
+import pyarrow.parquet as pq
+from measuring import UCAN, markdown, timed
 
 import ucan_dist
 
 CATEGORIES, LATENT = 12, 96
 CASES = ("labels", "no labels", "matched", "matched, two widths")
+NIGHTS = ("first", "refitted", "turned")
 
 
 def made_up(rows, widths, case, seed=0):
@@ -81,13 +88,52 @@ def fit(options):
     print(markdown(table))
 
 
+def write_input(folder, rows, width, case, turned=False):
+    """With `turned`, upstream has rotated every vector, by shifting its coordinates round."""
+    folder.mkdir(parents=True, exist_ok=True)
+    vectors, categories = made_up(rows, [width] * 3, case)
+    for name, matrix in vectors.items():
+        vector = pa.FixedSizeListArray.from_arrays(np.roll(matrix, int(turned), 1).ravel(), width)
+        columns = {"id": np.arange(rows), "domain": [name] * rows, "vector": vector, "category": categories[name]}
+        pq.write_table(pa.table(columns), folder / f"{name}.parquet", 2_000, use_dictionary=False, compression="none")
+
+
+def run(options):
+    source, output, case, table = options.folder / "input", options.folder / "output", options.cases[0], {}
+    guide = {"labels": ["--keep", "category"], "no labels": []}.get(case, ["--match", "id"])
+    command = [*UCAN, "run", "--input", source, "--output", output, *guide]
+
+    def measure(name, *arguments):
+        result = timed(*arguments)
+        table[name] = {"time": f"{result.seconds:.1f} s", "memory": f"{result.private_gib:.1f} GiB in all"}
+        if "run" in arguments:
+            stages = ucan_dist.load(output).report.seconds
+            table[name]["stages"] = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in stages.items())
+
+    if "first" in options.nights:
+        shutil.rmtree(output, ignore_errors=True)
+        write_input(source, options.rows, options.width, case)
+        plan = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))["plan"]
+        table["the dry run's estimate"] = {"time": plan["time"], "memory": plan["memory"]}
+        measure("first run", *command)
+        measure("`ucan search`", *UCAN, "search", output, "7", "--domain", "domain-1", "--within", "domain-0")
+        measure("`ucan report`", *UCAN, "report", output)
+    if "refitted" in options.nights:
+        measure("fitted afresh, and rotated into the kept space", *command, "--fresh")
+    if "turned" in options.nights:
+        write_input(source, options.rows, options.width, case, turned=True)
+        measure("after upstream has rotated the vectors", *command)
+    print(markdown(table))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=["growth", "fit", "run"])
-    parser.add_argument("folder", nargs="?")
+    parser.add_argument("folder", nargs="?", type=lambda text: Path(text).resolve())
     parser.add_argument("--widths", type=int, nargs="+", default=[384, 1_536, 8_192])
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--width", type=int, default=3_072)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="`run` takes the first")
+    parser.add_argument("--nights", nargs="+", choices=NIGHTS, default=NIGHTS)
     options = parser.parse_args()
-    {"growth": growth, "fit": fit}[options.command](options)
+    {"growth": growth, "fit": fit, "run": run}[options.command](options)

@@ -14,7 +14,9 @@ from ucan_dist.errors import InputError, shortened, unknown
 from ucan_dist.settings_file import read_settings
 
 MAX_DIMENSION = 8_192
-"""A map's matrix grows with the square of the dimension, and takes 270 MB at this one."""
+"""Most maps grow only linearly with the width, but those of the baselines are dense, and take 270 MB at this one."""
+SHARD_ROWS, SHARD_VALUES = 500_000, 512_000_000
+"""By default a shard has at most this many rows and this many numbers, which take 2 GB while it is built."""
 MAX_DOMAINS = 10_000
 """Every domain has a map and a shard of its own. A column with more values is rarely the one that was meant."""
 MAX_EXCLUDED = 10_000
@@ -234,14 +236,18 @@ class Index(Section):
 
     recall: float = Field(default=0.95, gt=0, le=1)
     """Recall@10 against exact search that every shard is brought to."""
-    shard_rows: int = Field(default=500_000, ge=100)
-    """The most rows in one shard. A worker holds a whole shard in memory while it builds it."""
+    shard_rows: int = Field(default=SHARD_ROWS, ge=100)
+    """The most rows in one shard, which a worker holds while it builds it. The default is less for very wide rows."""
     exact_rows: int = Field(default=20_000, ge=0)
     """Shards up to this size are searched exactly."""
     factory: str | None = None
     """A FAISS factory string for the larger shards, in place of the automatic choice."""
     ranking: Literal["auto", "cosine", "csls"] = "auto"
     """CSLS penalises hubs, which are rows that lie near many queries. With auto, the fit's validation rows decide."""
+
+    def rows_per_shard(self, dimension: int) -> int:
+        """Return the most rows in a shard of vectors this wide."""
+        return min(SHARD_ROWS, SHARD_VALUES // dimension) if self.shard_rows == SHARD_ROWS else self.shard_rows
 
 
 class Limits(Section):
