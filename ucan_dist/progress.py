@@ -10,13 +10,13 @@ import html
 import itertools
 import logging
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from ucan_dist.records import StageProgress, Traffic
+from ucan_dist.repeating import repeating
 from ucan_dist.storage.traffic import traffic
 from ucan_dist.terminal import duration_in_words, printable
 
@@ -147,7 +147,7 @@ class _NotebookOutput:
         """Show the stage's bar for the length of the block."""
         self._draw(clock.read())
         try:
-            with _repeating(lambda: self._draw(clock.read()), itertools.repeat(NOTEBOOK_SECONDS)):
+            with repeating(lambda: self._draw(clock.read()), itertools.repeat(NOTEBOOK_SECONDS), "ucan-progress"):
                 yield
         finally:
             self._draw()
@@ -179,27 +179,10 @@ def _progress_lines(clock: StageClock) -> contextlib.AbstractContextManager[None
             yield gap
             gap = min(2 * gap, MOST_SECONDS_BETWEEN_REPORTS)
 
-    return _repeating(lambda: _log(logging.INFO, f"{clock.name:<9} {describe(clock.read())}", timestamped=True), gaps())
-
-
-@contextlib.contextmanager
-def _repeating(show: Callable[[], None], gaps: Iterable[float]) -> Iterator[None]:
-    """Call `show` after each gap, in seconds, until the block ends. A thread does it, so a long task is no obstacle."""
-    ended = threading.Event()
-
     def report() -> None:
-        for gap in gaps:
-            if ended.wait(gap):
-                return
-            show()
+        _log(logging.INFO, f"{clock.name:<9} {describe(clock.read())}", timestamped=True)
 
-    thread = threading.Thread(target=report, name="ucan-progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+    return repeating(report, gaps(), "ucan-progress")
 
 
 def _bar(clock: StageClock) -> "rich.live.Live":

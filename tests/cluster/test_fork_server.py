@@ -15,7 +15,7 @@ from ucan_dist.cluster import fork_launcher, fork_server
 
 WORKER = """
 import json, os, sys
-preloaded = "numpy.random" in sys.modules
+preloaded = "colorsys" in sys.modules
 import numpy
 facts = {"pid": os.getpid(), "parent": os.getppid(), "preloaded": preloaded, "arguments": sys.argv[1:]}
 print(json.dumps(facts | {"draw": numpy.random.random(), "colour": os.environ.get("COLOUR")}), flush=True)
@@ -43,7 +43,7 @@ def worker_of(server, **context):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("numpy.random") as server:
+    with serving("colorsys", "numpy.random") as server:
         yield server
 
 

@@ -6,6 +6,7 @@ behaviour itself.
 """
 
 import ast
+import importlib.util
 import inspect
 import re
 import signal
@@ -84,6 +85,27 @@ def test_tune_is_kept_from_sending_the_drivers_keys_to_its_trials(monkeypatch):
         assert _ActorClassCache().get(object).keys() <= connection._RAY_VARIABLES.keys()
 
 
+def test_tune_tags_its_callbacks_through_the_function_that_is_replaced():
+    from ray.air._internal import usage
+    from ray.tune import tune
+
+    assert "air_usage.tag_callbacks(callbacks)" in inspect.getsource(tune)
+    with ray_internals.tune_without_usage_tags():
+        assert tune.air_usage.tag_callbacks.__module__ != usage.__name__
+
+
+@pytest.mark.parametrize(("dashboard", "cleaners"), [("", 0), ("127.0.0.1:8265", 1)])
+def test_train_starts_its_cleaner_only_beside_a_dashboard(cluster, tmp_path, monkeypatch, dashboard, cleaners):
+    import ray.train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    monkeypatch.setattr(ray._private.worker, "get_dashboard_url", lambda: dashboard)
+    trainer = DataParallelTrainer(lambda: None, run_config=ray.train.RunConfig(storage_path=str(tmp_path)))
+    ray_internals.drop_idle_cleaner(trainer)
+    assert "self._create_default_callbacks()" in inspect.getsource(DataParallelTrainer.fit)
+    assert sum("Cleaner" in type(callback).__name__ for callback in trainer._create_default_callbacks()) == cleaners
+
+
 def test_tune_and_train_give_their_errors_where_they_are_looked_for():
     """`test_tuning.py` has a trial that fails, and `test_faults.py` a trainer whose workers cannot be placed."""
     from ray.train.v2._internal.execution.worker_group import worker_group
@@ -152,6 +174,10 @@ def test_a_request_to_the_missing_dashboard_fails_without_a_connection(cluster, 
     monkeypatch.setattr("urllib3.util.connection.create_connection", lambda *_, **__: pytest.fail("It connected."))
     with pytest.raises(RayStateApiException, match=ray_internals.NO_DASHBOARD):
         list_actors(cluster.address)
+
+
+def test_the_modules_that_ray_imports_late_exist():
+    assert all(importlib.util.find_spec(name) for names in ray_internals.LATE_IMPORTS.values() for name in names)
 
 
 def test_ray_takes_sigterm_only_through_the_function_that_is_replaced():

@@ -56,5 +56,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with forked_workers("pydantic.v1.fields", "ray.data", "ray.serve", "s3fs"):
+    with forked_workers("ray.serve", "s3fs"):
         main(Path(sys.argv[1]))

@@ -7,7 +7,7 @@ from waiting import wait_until
 
 from ucan_dist.cluster.ray_internals import lean_head
 
-PRELOADED = ("pydantic.v1.fields", "ray.data", "ray.train.v2.api.data_parallel_trainer", "ray.tune", "s3fs", "gcsfs")
+PRELOADED = ("s3fs", "gcsfs")
 SYSTEM_CONFIG = {
     "enable_metrics_collection": False,
     "health_check_initial_delay_ms": 0,  # With these two, Ray notices a dead node within a few seconds.

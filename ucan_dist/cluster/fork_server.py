@@ -85,8 +85,8 @@ def fork_server(folder: Path, modules: Sequence[str], variables: Mapping[str, st
 def serve(listener_fd: int, modules: Sequence[str]) -> None:
     """Import `modules`, and then fork a worker for each launcher that connects, until standard input is closed."""
     listener = socket.socket(fileno=listener_fd)
-    ray_internals.prepare_for_forked_workers()
     import_modules(modules)
+    ray_internals.prepare_for_forked_workers()
     if obstacle := _obstacle_to_forking():
         print(f"Workers are not forked, since {obstacle}.", file=sys.stderr, flush=True)
         os._exit(1)  # An ordinary exit would wait for the thread.

@@ -7,6 +7,7 @@ does, and a test that no other module reaches into Ray. Run them before widening
 import contextlib
 import contextvars
 import functools
+import importlib
 import pickle
 import runpy
 import sys
@@ -106,6 +107,29 @@ def trials_without_credentials() -> Iterator[None]:
     harmless = {name for name in class_cache.ENV_VARS_TO_PROPAGATE if not name.startswith("AWS_")}
     with _replaced(class_cache, "ENV_VARS_TO_PROPAGATE", harmless), _replaced(class_cache, "DEFAULT_ENV_VARS", {}):
         yield
+
+
+def tune_without_usage_tags() -> contextlib.AbstractContextManager[None]:
+    """Keep Tune from noting which callbacks are in use, which it does even with usage reports off.
+
+    To recognise them it imports MLflow, Weights & Biases and others, if they are installed. That takes seconds.
+    """
+    from ray.air._internal import usage
+
+    return _replaced(usage, "tag_callbacks", lambda _: None)
+
+
+def drop_idle_cleaner(trainer: Any) -> None:
+    """Keep a trainer from starting the actor that frees its CPUs if its controller dies, where that cannot work.
+
+    The actor asks the dashboard about the controller. In a Ray without one it only adds two seconds to the training.
+    """
+    import ray
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback as Cleaner
+
+    if not ray._private.worker.get_dashboard_url():
+        create = trainer._create_default_callbacks
+        trainer._create_default_callbacks = lambda: [each for each in create() if not isinstance(each, Cleaner)]
 
 
 def latest_trial_error(trial: Any) -> BaseException | None:
@@ -231,6 +255,17 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
 
 # Forked workers. Ray has no public way to start a worker other than as a new Python process.
 
+LATE_IMPORTS = {
+    "ray": (
+        "pydantic.v1.fields",
+        "ray._private.arrow_serialization",
+        "ray.dag.compiled_dag_node",
+        "starlette.requests",
+    ),
+    "ray.data": ("ray.data._internal.issue_detection", "ray.data._internal.planner.plan_udf_map_op"),
+}
+"""What each library imports only once a worker is running, which takes about 0.2 s in every worker."""
+
 
 def ordinary_worker_script() -> str:
     """Return the path of the script that a raylet runs to start a worker."""
@@ -245,6 +280,9 @@ def prepare_for_forked_workers() -> None:
     import ray._private.workers.setup_worker
 
     ray._raylet.setproctitle("ucan fork server")
+    for name in [name for library, names in LATE_IMPORTS.items() if library in sys.modules for name in names]:
+        with contextlib.suppress(ImportError):  # Starlette is optional.
+            importlib.import_module(name)
 
 
 def worker_for(arguments: Sequence[str]) -> Callable[[], object] | None:

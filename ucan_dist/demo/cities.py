@@ -1,6 +1,7 @@
 """Makes up venue embeddings for `ucan demo`: the cities have the same categories, but each has its own space."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 
 from ucan_dist.data.arrow_vectors import vector_column, vector_matrix
 from ucan_dist.errors import InputError
+from ucan_dist.progress import Progress
 from ucan_dist.release.query.opened import Release
 from ucan_dist.storage.folder import Folder
 from ucan_dist.terminal import table
@@ -29,6 +31,17 @@ CATEGORIES = (
     "sushi",
     "tailor",
 )
+HIDING = ("align.max_domain_auc=0.7", "align.steps=400")
+"""A rotation is enough to search across these cities, but only training hides their warp from a non-linear classifier.
+In 32 dimensions, 400 steps meet the bound in every city, and 200 do not."""
+
+
+def demo_settings(assignments: Sequence[str]) -> list[str]:
+    """Return the user's `KEY=VALUE` assignments, after those of `HIDING` unless any of them is for `align`."""
+    if any(assignment.strip().startswith("align") for assignment in assignments):
+        return list(assignments)
+    Progress().note(f"The demo also hides each venue's city, which takes training: {', '.join(HIDING)}")
+    return [*HIDING, *assignments]
 
 
 def made_up_cities(sizes: dict[str, int] = CITIES, dimension: int = 32, seed: int = 0) -> pa.Table:

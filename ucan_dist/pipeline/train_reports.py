@@ -5,15 +5,16 @@ ones in the work folder, and the driver looks there. The controller imports this
 """
 
 import contextlib
+import itertools
 import json
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray.train
 
 from ucan_dist.errors import UcanError, root_cause
 from ucan_dist.release.workspace import RAY_FILES
+from ucan_dist.repeating import repeating
 from ucan_dist.storage.folder import Folder
 
 LATEST_REPORTS = f"{RAY_FILES}/latest-reports.json"
@@ -37,23 +38,17 @@ class ReportRelay(ray.train.UserCallback):
                 raise cause
 
 
-@contextlib.contextmanager
-def following_reports(folder: Folder, take_reports: Callable[[Sequence[Mapping[str, Any]]], None]) -> Iterator[None]:
-    """For the length of the block, call `take_reports` in a thread with each new list of the workers' reports."""
-    ended = threading.Event()
+def following_reports(
+    folder: Folder, take_reports: Callable[[Sequence[Mapping[str, Any]]], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a thread calls `take_reports` with each new list of the workers' reports."""
+    seen = None
 
-    def follow() -> None:
-        seen = None
-        while not ended.wait(POLL_SECONDS):
-            with contextlib.suppress(OSError):
-                if (latest := folder.read_if_there(LATEST_REPORTS)) and latest != seen:
-                    seen = latest
-                    take_reports(json.loads(latest))
+    def look() -> None:
+        nonlocal seen
+        with contextlib.suppress(OSError):
+            if (latest := folder.read_if_there(LATEST_REPORTS)) and latest != seen:
+                seen = latest
+                take_reports(json.loads(latest))
 
-    thread = threading.Thread(target=follow, name="ucan-train-reports", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+    return repeating(look, itertools.repeat(POLL_SECONDS), "ucan-train-reports")

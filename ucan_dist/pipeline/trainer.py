@@ -18,7 +18,7 @@ from ucan_dist.align.training.hyperparams import candidates_to_search
 from ucan_dist.align.training.pair_fitter import Trial
 from ucan_dist.cluster.capacity import Capacity
 from ucan_dist.cluster.connection import RETRIES
-from ucan_dist.cluster.ray_internals import is_placement_timeout
+from ucan_dist.cluster.ray_internals import drop_idle_cleaner, is_placement_timeout
 from ucan_dist.cluster.spread import WATCH_SECONDS
 from ucan_dist.errors import UcanError, explaining, root_cause
 from ucan_dist.pipeline.artifacts import pack, unpack
@@ -109,7 +109,7 @@ def _wait_for_devices(capacity: Capacity, wanted: int) -> int:
 def _trainer(
     job: Job, name: str, loop_config: dict[str, Any], workers: int, resources: dict[str, float]
 ) -> DataParallelTrainer:
-    return DataParallelTrainer(
+    trainer = DataParallelTrainer(
         _train_groups,
         train_loop_config=loop_config,
         scaling_config=ray.train.ScalingConfig(
@@ -123,6 +123,8 @@ def _trainer(
             **storage_options(job.folder),
         ),
     )
+    drop_idle_cleaner(trainer)
+    return trainer
 
 
 def _train_groups(config: dict[str, Any]) -> None:

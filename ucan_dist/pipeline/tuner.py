@@ -22,7 +22,7 @@ from ucan_dist.align.training.objective import Objective
 from ucan_dist.align.training.searchers import METRIC, Searcher
 from ucan_dist.cluster.capacity import Capacity
 from ucan_dist.cluster.connection import RETRIES
-from ucan_dist.cluster.ray_internals import latest_trial_error, trials_without_credentials
+from ucan_dist.cluster.ray_internals import latest_trial_error, trials_without_credentials, tune_without_usage_tags
 from ucan_dist.cluster.spread import WATCH_SECONDS
 from ucan_dist.config import Align, Range
 from ucan_dist.errors import InputError, UcanError, explained, explaining, root_cause
@@ -85,7 +85,12 @@ def _run_experiment(stage: TuneStage, groups: Sequence[StartedGroup]) -> None:
     )
     job.cluster.gpu_pool.stop()  # Its workers hold the GPUs that the trials will ask for.
     try:
-        with signals_restored(), trials_without_credentials(), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            signals_restored(),
+            trials_without_credentials(),
+            tune_without_usage_tags(),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             tuner.fit()  # It prints a banner, however quiet it is told to be.
     except tune.TuneError as error:  # Tune wraps whatever a scheduler or a callback raises.
         cause: BaseException = error

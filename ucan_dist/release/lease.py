@@ -7,15 +7,16 @@ Neither keeps another run out: each run has a folder of its own. The heartbeat a
 
 import contextlib
 import fcntl
+import itertools
 import json
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 
 from ucan_dist.errors import UcanError
 from ucan_dist.records import StageProgress
 from ucan_dist.release.workspace import WORK
+from ucan_dist.repeating import repeating
 from ucan_dist.storage.folder import Folder
 
 LOCK = f"{WORK}/lock"
@@ -39,24 +40,20 @@ def lease(folder: Folder, read_progress: Callable[[], StageProgress]) -> Iterato
             is_locked = folder.is_local and _hold_lock(folder, exits)
             host = socket.gethostname() if is_locked else None
             _beat(folder, host, first_progress := read_progress())
-        stopped = threading.Event()
+        written, written_at = first_progress, time.monotonic()
 
-        def keep_beating() -> None:
-            written, written_at = first_progress, time.monotonic()
-            while not stopped.wait(min(PROGRESS_SECONDS, BEAT_SECONDS)):
-                progress = read_progress()
-                has_moved = (progress.stage, progress.done) != (written.stage, written.done)
-                if has_moved or time.monotonic() - written_at >= BEAT_SECONDS:
-                    written, written_at = progress, time.monotonic()
-                    with contextlib.suppress(OSError, UcanError):  # The run's own writes will fail too, and say why.
-                        _beat(folder, host, progress)
+        def beat_if_due() -> None:
+            nonlocal written, written_at
+            progress = read_progress()
+            has_moved = (progress.stage, progress.done) != (written.stage, written.done)
+            if has_moved or time.monotonic() - written_at >= BEAT_SECONDS:
+                written, written_at = progress, time.monotonic()
+                with contextlib.suppress(OSError, UcanError):  # The run's own writes will fail too, and say why.
+                    _beat(folder, host, progress)
 
-        thread = threading.Thread(target=keep_beating, name="ucan-heartbeat", daemon=True)
-        thread.start()
-        # These run last to first, so that no late beat can overwrite the sign-off.
-        exits.callback(_sign_off, folder)
-        exits.callback(thread.join)
-        exits.callback(stopped.set)
+        exits.callback(_sign_off, folder)  # It runs after the thread has ended, so no late beat can overwrite it.
+        gaps = itertools.repeat(min(PROGRESS_SECONDS, BEAT_SECONDS))
+        exits.enter_context(repeating(beat_if_due, gaps, "ucan-heartbeat"))
         yield
 
 
