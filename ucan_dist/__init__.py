@@ -1,8 +1,8 @@
 """Remove a nuisance feature, such as city or language, from embeddings, and search across it.
 
 `fit` aligns arrays in memory, `run` takes input files through the whole pipeline on Ray, and `load` opens a release
-for search. `measure`, `audit` and `embed` are the Python forms of the commands with those names. `Aligner` is `fit`
-as a scikit-learn transformer, and `integrate` is `fit` for an AnnData.
+for search. `forget`, `measure`, `audit` and `embed` are the Python forms of the commands with those names. `Aligner`
+is `fit` as a scikit-learn transformer, and `integrate` is `fit` for an AnnData.
 """
 
 import importlib
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ucan_dist.align.model import Alignment
     from ucan_dist.apps.audit import audit
     from ucan_dist.apps.embed import embed
+    from ucan_dist.apps.forget import forget, unforget
     from ucan_dist.apps.measure import measure
     from ucan_dist.estimator import Aligner
     from ucan_dist.release.query.answer import FailedAlignmentWarning, Hit
@@ -36,10 +37,12 @@ __all__ = [
     "audit",
     "embed",
     "fit",
+    "forget",
     "integrate",
     "load",
     "measure",
     "run",
+    "unforget",
 ]
 
 _MODULE_OF_LAZY_NAME = {
@@ -51,7 +54,9 @@ _MODULE_OF_LAZY_NAME = {
     "audit": "apps.audit",
     "embed": "apps.embed",
     "integrate": "single_cell",
+    "forget": "apps.forget",
     "measure": "apps.measure",
+    "unforget": "apps.forget",
 }
 
 

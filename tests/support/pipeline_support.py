@@ -94,7 +94,7 @@ def assert_whole(release, table, tolerance=1e-5):
     expected = release.alignment.transform(vector_matrix(table["vector"]), table["domain"])
     np.testing.assert_allclose(vector_matrix(rows["vector"]), expected, atol=tolerance)
     counts = release.report.rows
-    assert (counts.indexed, counts.read) == (len(table), len(table) + counts.rejected)
+    assert (counts.indexed, counts.read) == (len(table), len(table) + counts.rejected + counts.forgotten)
     for domain in release.domains:
         own = only(table, domain)
         with warnings.catch_warnings(action="ignore", category=ucan_dist.FailedAlignmentWarning):

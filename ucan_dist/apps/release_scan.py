@@ -10,6 +10,7 @@ import pyarrow as pa
 from ucan_dist.cores import usable_cores
 from ucan_dist.release.aligned import AlignedReader
 from ucan_dist.release.manifest import ALIGNED, Manifest
+from ucan_dist.release.tombstone_log import still_to_erase
 from ucan_dist.storage.folder import Folder
 
 BATCH_VALUES = 1 << 22
@@ -21,7 +22,10 @@ Result = TypeVar("Result")
 
 
 class ReleaseScan:
-    """Divides a release's aligned files into batches of whole row groups. What is read is checked against checksums."""
+    """Divides a release's aligned files into batches of whole row groups. What is read is checked against checksums.
+
+    Rows that have been forgotten are left out, even if they have not been erased yet.
+    """
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         manifest.check_sizes(folder)
@@ -41,12 +45,18 @@ class ReleaseScan:
                 if num_values >= BATCH_VALUES or group == footer.num_row_groups - 1:
                     self._batches.append((file, groups))
                     groups, num_values = [], 0
+        self._forgotten = still_to_erase(folder, manifest)
+        if self._forgotten:
+            self.num_rows = sum(self.map(len, ["id"]))
 
     def map(self, function: Callable[[pa.Table], Result], columns: Sequence[str]) -> Iterator[Result]:
         """Yield `function` of each batch's `columns`, in order. The calls run on several threads at once."""
 
         def read_and_apply(file: str, groups: list[int]) -> Result:
-            return function(self._reader.row_groups(file, groups, columns))
+            if not self._forgotten:
+                return function(self._reader.row_groups(file, groups, columns))
+            table = self._reader.row_groups(file, groups, list({*columns, "id", "domain"}))
+            return function(table.filter(self._forgotten.remaining(table)).select(list(dict.fromkeys(columns))))
 
         num_threads = min(usable_cores(), MAX_THREADS)
         pending: deque[Future[Result]] = deque()

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from ucan_dist.cli import audit, embed, measure, query, releases, run, serve, trials
+from ucan_dist.cli import audit, embed, forget, measure, query, releases, run, serve, trials
 from ucan_dist.cli.quick_start import quick_start
 from ucan_dist.cli.signals import StopSignals
 from ucan_dist.errors import debugging, explained
@@ -64,6 +64,6 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"ucan-dist {metadata.version('ucan-dist')}")
     verbs = root.add_subparsers(required=True, metavar="VERB")
-    for module in (run, query, releases, trials, measure, audit, embed, serve):
+    for module in (run, query, releases, forget, trials, measure, audit, embed, serve):
         module.add(verbs)
     return root

@@ -61,7 +61,7 @@ def domains_holding(
     candidate_keys = keys[np.arange(len(candidate_ids)) - np.repeat(np.cumsum(counts) - stops, counts)]
 
     id_positions, domain_positions = [candidate_ids[:0]], [candidate_ids[:0]]
-    block_size = max(1, _BLOCK_KEYS // len(domain_hashes))
+    block_size = max(1, _BLOCK_KEYS // max(1, len(domain_hashes)))
     for first in range(0, len(candidate_ids), block_size):
         block = slice(first, first + block_size)
         key_in_each_domain = combine(id_hashes[candidate_ids[block], None], domain_hashes)

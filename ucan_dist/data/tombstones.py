@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from ucan_dist.data.arrays import plain
 from ucan_dist.data.keys import find_sorted
 from ucan_dist.storage.hashing import hash_strings
 
@@ -64,6 +65,10 @@ class Tombstones:
             return tombstone in self.in_any_domain
         return tombstone in self.by_domain.get(EVERY_DOMAIN, ()) or tombstone in self.by_domain.get(domain, ())
 
+    def hold_in(self, tombstones: Iterable[str], domain: str) -> np.ndarray:
+        """Return a mask of those of `tombstones` that hold in a domain."""
+        return np.array([self.has(tombstone, domain) for tombstone in tombstones], bool)
+
     @functools.cached_property
     def in_any_domain(self) -> frozenset[str]:
         """All the tombstones, whichever domain they hold in."""
@@ -92,6 +97,12 @@ class Tombstones:
         is_one = domains is None or isinstance(domains, str)
         names = [domains] * len(candidates) if is_one else domains.take(candidates).to_pylist()  # type: ignore[union-attr]
         return candidates[np.array(list(map(self.has, tombstones_of(ids.take(candidates)), names)), bool)]
+
+    def remaining(self, table: pa.Table) -> np.ndarray:
+        """Return a mask of the rows that are not forgotten, in a table with the columns `id` and `domain`."""
+        mask = np.ones(len(table), bool)
+        mask[self.find(plain(table["id"]), plain(table["domain"]))] = False
+        return mask
 
     def find_by_keys(self, keys: np.ndarray, key_rows: np.ndarray, ids: pa.Array, domain: str) -> np.ndarray:
         """Return what `find` does, for rows whose sorted `keys` are at hand. `key_rows` has the row of each key.

@@ -23,9 +23,9 @@ def row_files(shard: Shard, table: pa.Table, display: Sequence[str]) -> dict[str
     order = keys.argsort()
     columns = {"id": table["id"], "key": keys[order], "row": order.astype(np.uint32)}
     columns |= {COLUMN_PREFIX + name: table[name] for name in table.column_names[2:] if name not in display}
-    files = {shard.rows_file: _arrow_file(pa.table(columns))}
+    files = {shard.rows_file: arrow_file(pa.table(columns))}
     if display:
-        files[shard.display_file] = _arrow_file(pa.table({COLUMN_PREFIX + name: table[name] for name in display}))
+        files[shard.display_file] = arrow_file(pa.table({COLUMN_PREFIX + name: table[name] for name in display}))
     return files
 
 
@@ -34,7 +34,8 @@ def read_row_file(path: str) -> pa.RecordBatch:
     return pa.ipc.open_file(pa.memory_map(path)).get_batch(0)
 
 
-def _arrow_file(table: pa.Table) -> pa.Buffer:
+def arrow_file(table: pa.Table) -> pa.Buffer:
+    """Return the bytes of a file that holds the table as one batch."""
     table, sink = table.combine_chunks(), pa.BufferOutputStream()
     for name, column in zip(table.column_names, table.columns, strict=True):
         if column.num_chunks > 1:  # Arrow's text has 32-bit offsets.

@@ -1,5 +1,6 @@
 """One shard, opened for queries: its FAISS index, and the ids and stored columns of its rows."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from ucan_dist.data.keys import find_sorted
 from ucan_dist.data.sampling import log_weights
+from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.index.filters import FilterColumn
 from ucan_dist.index.library import read_index
 from ucan_dist.index.row_files import COLUMN_PREFIX, read_row_file
@@ -27,6 +29,7 @@ class OpenShard:
 
     def __init__(self, shard: Shard, locate: Callable[[str], str]) -> None:
         self.shard, self.locate = shard, locate
+        self._hidden: tuple[Tombstones, str] | None = None
         self._weight_orders: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._filter_columns: dict[str, FilterColumn] = {}
 
@@ -46,12 +49,22 @@ class OpenShard:
         """The columns that are stored for display alone. Only the shards of a release with such columns have this."""
         return read_row_file(self.locate(self.shard.display_file))
 
+    def hiding(self, tombstones: Tombstones | None, domain: str) -> "OpenShard":
+        """Return the same shard of `domain`, in which the rows of these tombstones, and of no others, count as gone."""
+        shard = copy.copy(self)
+        shard._hidden = (tombstones, domain) if tombstones else None
+        for derived_from_live in ("live", "_live_candidates"):
+            vars(shard).pop(derived_from_live, None)
+        return shard
+
     @functools.cached_property
     def live(self) -> np.ndarray | None:
         """Whether each row is still in the domain, or None if they all are."""
-        if not self.shard.gone:
+        hidden = self._hidden[0].find_by_keys(*self._columns, self._hidden[1]) if self._hidden else []
+        if not self.shard.gone and not len(hidden):
             return None
         live = np.ones(self.shard.rows, bool)
+        live[hidden] = False
         for start, stop in self.shard.gone:
             live[start:stop] = False
         return live

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ucan_dist.data.arrays import equal_runs
+from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.index.blended import search_blended
 from ucan_dist.index.search import OpenShard
 from ucan_dist.index.shard import Shard
@@ -131,11 +132,26 @@ class ShardSet(Protocol):
 class LocalShards:
     """A `ShardSet` whose shards are memory-mapped by this process. Threads may share it.
 
-    `shards` lists them by domain, and `locate` turns the name of a file in the release into a local path.
+    `shards` lists them by domain, and `locate` turns the name of a file in the release into a local path. The rows of
+    `hidden` are in no result. Shards that an `earlier` set of the same release has open are not opened again.
     """
 
-    def __init__(self, shards: Mapping[str, Sequence[Shard]], locate: Callable[[str], str]) -> None:
-        self._shards = {domain: [OpenShard(shard, locate) for shard in shards[domain]] for domain in shards}
+    def __init__(
+        self,
+        shards: Mapping[str, Sequence[Shard]],
+        locate: Callable[[str], str],
+        hidden: Tombstones | None = None,
+        earlier: "LocalShards | None" = None,
+    ) -> None:
+        opened = {shard.shard.name: shard for own in earlier._shards.values() for shard in own} if earlier else {}
+
+        def open_shard(domain: str, shard: Shard) -> OpenShard:
+            is_same = shard.name in opened and opened[shard.name].shard == shard
+            return (opened[shard.name] if is_same else OpenShard(shard, locate)).hiding(hidden, domain)
+
+        self._shards: dict[str, list[OpenShard]] = {
+            domain: [open_shard(domain, shard) for shard in shards[domain]] for domain in shards
+        }
 
     def open_all(self, weight: str | None, display: Sequence[str]) -> None:
         """Check and map every file, and build what a first query would. The arguments name the release's columns."""

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ucan_dist.apps.forget.text import without_ids
 from ucan_dist.errors import UcanError
 from ucan_dist.index.shard import Shard
 from ucan_dist.pipeline.apply import Applied, apply
 from ucan_dist.pipeline.check import References, check
+from ucan_dist.pipeline.forgetting import erased_mark
 from ucan_dist.pipeline.index import build_shards
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.match import match_rows
@@ -78,6 +80,7 @@ def build_release(request: Request, job: Job, name: str, fresh: bool) -> None:
     if queries:
         with progress.stage("queries"):
             report = score_queries(job, queries, scan_stats, placed, report)
+        report = Report.model_validate(without_ids(report.model_dump(), job.survey.reader.tombstones))
         report = report.model_copy(update={"seconds": progress.seconds, "traffic": progress.traffic})
     findings = judge_release(report, baselines, config.limits)
     warnings = findings.warnings + caller_warnings(report)
@@ -103,6 +106,7 @@ def build_release(request: Request, job: Job, name: str, fresh: bool) -> None:
         shards=shards,
         lookup=scan_stats.lookup,
         files=job.workspace.seal(files),
+        erased=erased_mark(request.tombstones, alignment.first_names, request.current),
     )
     manifest.write(job.folder)
 

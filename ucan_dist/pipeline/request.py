@@ -9,12 +9,14 @@ from ucan_dist.config import Align, Config
 from ucan_dist.data.pairs import PairsTable
 from ucan_dist.data.plan import InputPlan, plan_input
 from ucan_dist.errors import InputError, first_line, unknown
+from ucan_dist.pipeline.forgetting import without_forgotten
 from ucan_dist.pipeline.plugins import check_plugins
 from ucan_dist.pipeline.stored import StoredAlignment
 from ucan_dist.release.manifest import DESCRIPTION, WEIGHTS, Manifest, read_manifest
 from ucan_dist.release.output import Output
 from ucan_dist.release.repair import readable_manifests
 from ucan_dist.release.saved import SavedAlignment, is_output
+from ucan_dist.release.tombstone_log import TombstoneLog
 from ucan_dist.release.version import code_version
 from ucan_dist.storage.damage import Damaged
 from ucan_dist.storage.folder import Folder, check_reachable
@@ -37,6 +39,8 @@ class Request:
     """The alignment that `align.reuse` names."""
     fingerprint: str
     """It is equal for two runs that would build the same release."""
+    tombstones: TombstoneLog
+    """The output's log of forgotten rows, as the run found it."""
 
     @classmethod
     def of(cls, config: Config, dataset_plan: InputPlan | None = None) -> "Request":
@@ -56,11 +60,13 @@ class Request:
             reused = _read_reused(config.align.reuse, config.align)
             # An output's own alignment grows by the very run that reuses it, and that is no change of settings.
             origin = "own" if Folder.at(config.align.reuse).uri() == output.folder.uri() else reused.fingerprint
+        tombstones = TombstoneLog.read(output.folder)
+        plan = without_forgotten(plan, tombstones, config, current)
         ignored = dict.fromkeys(("input", "output", "resources", "limits", "loggers"), True)
         settings = config.model_dump_json(exclude={**ignored, "align": {"reuse"}}), user_code
         tables = [table and table.fingerprint for table in (visits, queries, pairs)]
         whole = fingerprint(code_version(), plan.fingerprint, settings, origin, tables)
-        request = cls(config, output, plan, visits, queries, pairs, current, reused, whole)
+        request = cls(config, output, plan, visits, queries, pairs, current, reused, whole, tombstones)
         if not request.widths_may_differ:  # Otherwise the scan has to measure them first.
             request._check_width(plan.reader.dimension)
         return request

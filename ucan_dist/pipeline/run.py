@@ -4,10 +4,12 @@ import contextlib
 import uuid
 from typing import Any, Literal, NamedTuple
 
+from ucan_dist.apps.forget.erasure import is_up_to_date
 from ucan_dist.cluster.connection import Cluster
 from ucan_dist.config import Config
 from ucan_dist.errors import InputError, UcanError, explaining, first_line, root_cause
 from ucan_dist.pipeline.build import build_release
+from ucan_dist.pipeline.forgetting import finish_erasing, mark_work
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.preload import preload_for
 from ucan_dist.pipeline.request import Request
@@ -49,6 +51,7 @@ def run_pipeline(config: Config, address: str | None, fresh: bool, dataset: Any 
         for note in request.survey.notes:
             progress.note(note)
         _restore(request.output, progress, last_try=False)
+        finish_erasing(request.output, progress)
         built = None if fresh else _already_built(request)
         name = built or request.output.new_name()
         try:
@@ -109,9 +112,11 @@ def _build_and_publish(request: Request, name: str, address: str | None, fresh: 
     try:
         _check_can_publish(output, name)
         with lease(folder, progress.read):
+            mark_work(folder, request.tombstones)
             workspace = Workspace(folder, [output.release(source) for source in cache_sources], suspicious)
             with Cluster(address, config.resources, (folder, HEARTBEAT), preload_for(request, fresh)) as cluster:
                 _build_despite_damage(request, Job(config, request.survey, workspace, cluster, progress), name, fresh)
+            finish_erasing(output, progress, required=name)
             with progress.stage("publish"):
                 publish(output, name, config.limits)
                 progress.summary = f"release {name}"
@@ -153,11 +158,12 @@ def _restore(output: Output, progress: Progress, last_try: bool) -> None:
 
 
 def _cache_sources(request: Request) -> list[str]:
-    """The current release, the newest finished one, and those that are unfinished."""
+    """The current release, the newest finished one, and those that are unfinished, unless they have forgotten rows."""
     output = request.output
     current = [request.current.name] if request.current else []
     unfinished = sorted(set(output.names()) - set(output.finished()), reverse=True)
-    return list(dict.fromkeys(current + _newest_finished(output) + unfinished))
+    names = dict.fromkeys(current + _newest_finished(output) + unfinished)
+    return [name for name in names if is_up_to_date(output, name, request.tombstones)]
 
 
 def _newest_finished(output: Output) -> list[str]:

@@ -6,6 +6,7 @@ footer's checksum. A reader can therefore check just the bytes that it needs.
 """
 
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -157,10 +158,15 @@ class AlignedReader:
             for column, chunk in enumerate(_chunks(metadata, group))
             if columns is None or names[column] in columns
         }
-        with self._noting_damage(file):
-            fetched = self._fetch(file, sorted(wanted))
+
+        def fetch_checked(name: str) -> dict[tuple[int, int], memoryview]:
+            fetched = self._fetch(name, sorted(wanted))
             if any(xxhash.xxh3_64_hexdigest(fetched[chunk]).encode() != wanted[chunk] for chunk in wanted):
-                raise damaged(self._folder.uri(file), "does not match its checksum")
+                raise damaged(self._folder.uri(name), "does not match its checksum")
+            return fetched
+
+        with self._noting_damage(file):
+            fetched = self._stamps[file].at_either_name(file, fetch_checked)
         parquet = pq.ParquetFile(_FetchedChunks(fetched, self._stamps[file].size), metadata=metadata, pre_buffer=False)
         return parquet.read_row_groups(groups, columns, use_threads=False).replace_schema_metadata()
 
@@ -185,11 +191,11 @@ class AlignedReader:
     def _layout(self, file: str) -> _Layout:
         if file not in self._layouts:
             with self._noting_damage(file):
-                self._layouts[file] = self._read_layout(file)
+                stamp = self._stamps[file]
+                self._layouts[file] = stamp.at_either_name(file, functools.partial(self._read_layout, stamp))
         return self._layouts[file]
 
-    def _read_layout(self, file: str) -> _Layout:
-        stamp = self._stamps[file]
+    def _read_layout(self, stamp: Stamp, file: str) -> _Layout:
         if stamp.footer:
             (footer,) = self._fetch(file, [(stamp.size - stamp.footer.size, stamp.size)]).values()
             if not stamp.footer.matches(footer):
@@ -211,7 +217,8 @@ class AlignedReader:
             try:
                 data = memoryview(self._folder.read(file, offset, end))
             except OSError:  # An object store refuses a range that lies past the end of a file that was cut short.
-                self._stamps[file].verify(self._folder, file)
+                if (details := self._folder.details(file)) is None or details["size"] < end:
+                    raise damaged(self._folder.uri(file), "has the wrong size" if details else "is missing") from None
                 raise
             fetched |= {(start, stop): data[start - offset : stop - offset] for start, stop in ranges[first:last]}
         return fetched

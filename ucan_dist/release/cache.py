@@ -4,15 +4,22 @@ import contextlib
 import mmap
 import os
 import tempfile
+import time
 from pathlib import Path
 
 from ucan_dist.errors import UcanError
 from ucan_dist.release.manifest import Manifest, Stamp
+from ucan_dist.release.output import Output
+from ucan_dist.release.repair import readable_manifests
+from ucan_dist.release.tombstone_log import TombstoneLog
 from ucan_dist.storage.damage import Damaged, damaged
-from ucan_dist.storage.folder import Folder
+from ucan_dist.storage.folder import STAGED, Folder
+from ucan_dist.storage.hashing import fingerprint
 
 DEFAULT_GIGABYTES = 20
 """The size of the cache unless `UCAN_CACHE_GB` sets it. More saves downloads, and takes more of the temporary disk."""
+WRITING_SECONDS = 60
+"""A half-written file that has not grown for this long was left by a process that was killed."""
 
 
 def local_path(folder: Folder, manifest: Manifest, name: str, copy: bool = False) -> str:
@@ -25,35 +32,66 @@ def local_path(folder: Folder, manifest: Manifest, name: str, copy: bool = False
     stamp = manifest.files[name]
     if folder.is_local:
         with manifest.noting_damage(folder, name):
-            _check(Path(folder.path(name)), stamp)
-        if not copy:
-            return folder.path(name)
+            path = stamp.at_either_name(name, lambda name: _check(Path(folder.path(name)), stamp))
+        if not copy and path == folder.path(name):  # A pending file is about to be removed.
+            return path
     cached = _cache_folder() / f"{stamp.checksum}.ucan"
     try:
         os.utime(cached)  # The time of change records the last use.
         _check(cached, stamp)
     except (Damaged, FileNotFoundError):
         _make_room(cached.parent, stamp.size)
-        Folder.at(str(cached.parent)).write(cached.name, manifest.read(folder, name))
+        with manifest.noting_damage(folder, name):
+            Folder.at(str(cached.parent)).write(cached.name, stamp.read(folder, name))
     return str(cached)
 
 
-def _check(path: Path, stamp: Stamp) -> None:
-    """Raise `Damaged` unless a local file matches its stamp. The file is mapped, which is quicker than reading it."""
-    if not path.is_file() or path.stat().st_size != stamp.size:
-        raise damaged(str(path), "has the wrong size" if path.exists() else "is missing")
-    if stamp.size:  # An empty file cannot be mapped.
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if not stamp.matches(data):
-                raise damaged(str(path), "does not match its checksum")
+def purge_cache(output: Output, log: TombstoneLog, again: bool = True) -> None:
+    """Remove every cached file but those of the output's erased releases. A mapped file stays readable.
+
+    The cache does not record which output a file came from, so those of other outputs go too. Without `again`, nothing
+    is done if the cache has been purged since the last entry of the log.
+    """
+    if not log.mark or not _cache_path().is_dir():
+        return
+    folder = _cache_folder()
+    done = folder / f"{fingerprint(output.folder.uri())}.purged"
+    if not again and done.exists() and done.read_text() == log.mark:
+        return
+    manifests = (manifest for _, manifest in readable_manifests(output) if not log.after(manifest.erased))
+    clean = {stamp.checksum for manifest in manifests for stamp in manifest.files.values()}
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another process is purging too.
+            is_abandoned = STAGED.fullmatch(path.name) and time.time() - path.stat().st_mtime > WRITING_SECONDS
+            if is_abandoned or (path.suffix == ".ucan" and path.stem not in clean):
+                path.unlink()
+    done.write_text(log.mark)
+
+
+def _check(path: Path, stamp: Stamp) -> str:
+    """Return the path, or raise `Damaged` unless the file matches its stamp. Mapping it is quicker than reading it."""
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size != stamp.size:
+                raise damaged(str(path), "has the wrong size")
+            if stamp.size:  # An empty file cannot be mapped.
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    if not stamp.matches(data):
+                        raise damaged(str(path), "does not match its checksum")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise damaged(str(path), "is missing") from None
+    return str(path)
+
+
+def _cache_path() -> Path:
+    return Path(os.environ.get("UCAN_CACHE") or Path(tempfile.gettempdir()) / f"ucan-dist-cache-{os.getuid()}")
 
 
 def _cache_folder() -> Path:
     """Return the cache's folder, and create it if need be. The default one must be this user's own."""
-    chosen = os.environ.get("UCAN_CACHE")
-    path = Path(chosen or Path(tempfile.gettempdir()) / f"ucan-dist-cache-{os.getuid()}")
+    path = _cache_path()
     path.mkdir(0o700, parents=True, exist_ok=True)
-    if not chosen and path.lstat().st_uid != os.getuid():
+    if not os.environ.get("UCAN_CACHE") and path.lstat().st_uid != os.getuid():
         raise UcanError(f"The cache {path} belongs to another user. Set UCAN_CACHE to a folder of your own.")
     return path
 

@@ -14,6 +14,7 @@ from ucan_dist.release.manifest import (
     ANCHORS,
     BLEND,
     MANIFEST,
+    PENDING,
     RECENT,
     REFERENCE,
     REPORT,
@@ -33,7 +34,7 @@ def is_product_file(name: str) -> bool:
     """Return whether a file in a release's folder is one that a run writes."""
     return (
         name in (MANIFEST, REPORT, PAGE, BLEND, TASK_RECORDS, RECENT, REFERENCE, ANCHORS, *ALIGNMENT_FILES)
-        or name.startswith(f"{WORK}/")
+        or name.startswith((f"{WORK}/", f"{PENDING}/"))
         or bool(_TASK_FILE.fullmatch(name) or STAGED.fullmatch(name.rpartition("/")[2]))
     )
 
@@ -100,5 +101,5 @@ def remove(output: Output, name: str) -> bool:
     product_files = [file for file in folder.files() if is_product_file(file)]
     folder.remove(file for file in product_files if not file.startswith(f"{WORK}/"))
     remove_work(output, name)  # The heartbeat goes last, so that a removal that is cut short still shows a dead run.
-    folder.remove_if_empty([*_FOLDERS, ""])
+    folder.remove_if_empty([*_FOLDERS, PENDING, ""])
     return bool(manifest or product_files)

@@ -5,8 +5,8 @@ It is written last, so a release exists from the moment that its manifest does. 
 
 import contextlib
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import xxhash
 from pydantic import model_validator
@@ -18,6 +18,8 @@ from ucan_dist.storage.damage import Damaged, damaged, note_damage
 from ucan_dist.storage.folder import Folder
 from ucan_dist.storage.hashing import checksum
 
+T = TypeVar("T")
+
 FORMAT = 3
 """The highest version of the stored format. A release has the lowest that is enough for it: see `format_for`."""
 
@@ -27,6 +29,8 @@ REPORT = "report.json"
 TASK_RECORDS = "receipts.json"
 ALIGNED = "aligned"
 SAMPLES = "samples"
+PENDING = "pending"
+"""While rows are being erased, the files that are about to replace others. See `revision.py`."""
 REFERENCE = "reference.safetensors"
 ANCHORS = "anchors.safetensors"
 RECENT = "recent.json"
@@ -49,6 +53,10 @@ _BLOCK_BYTES = 16 << 20
 """A file is checked in blocks of this size: few requests, and little memory even on 16 threads."""
 
 
+class Rewritten(UcanError):
+    """A file is not what the reader's manifest says, because forgotten rows have been erased from it since."""
+
+
 class Stamp(Record):
     """The size and checksum of a file as it was written."""
 
@@ -63,9 +71,24 @@ class Stamp(Record):
         return cls(size=memoryview(data).nbytes, checksum=checksum(data))
 
     @classmethod
-    def of_parquet(cls, data: Any) -> "Stamp":
-        """Return the stamp of a Parquet file, with that of its footer."""
-        return cls.of(data).model_copy(update={"footer": cls.of(parquet_footer(data))})
+    def of_file(cls, name: str, data: Any) -> "Stamp":
+        """Return the stamp of a file, with that of its footer if it is a Parquet file."""
+        stamp = cls.of(data)
+        return stamp.model_copy(update={"footer": cls.of(parquet_footer(data))}) if name.endswith(".parquet") else stamp
+
+    @property
+    def pending_name(self) -> str:
+        """Where the file lies while it has yet to replace an older one."""
+        return f"{PENDING}/{self.checksum}"
+
+    def at_either_name(self, name: str, read: Callable[[str], T]) -> T:
+        """Return `read(name)` or, if that raises `Damaged`, what it gives for the pending file."""
+        try:
+            return read(name)
+        except Damaged:
+            with contextlib.suppress(Damaged):
+                return read(self.pending_name)
+            return read(name)  # The pending file may have been put in its place just now.
 
     def matches(self, data: Any) -> bool:
         """Return whether a buffer is what was written."""
@@ -73,10 +96,14 @@ class Stamp(Record):
 
     def read(self, folder: Folder, name: str) -> bytes:
         """Return the whole file, or raise `Damaged`."""
-        data = folder.read_if_there(name)
-        if data is None or not self.matches(data):
-            raise damaged(folder.uri(name), "is missing" if data is None else "does not match its checksum")
-        return data
+
+        def read_checked(name: str) -> bytes:
+            data = folder.read_if_there(name)
+            if data is None or not self.matches(data):
+                raise damaged(folder.uri(name), "is missing" if data is None else "does not match its checksum")
+            return data
+
+        return self.at_either_name(name, read_checked)
 
     def verify(self, folder: Folder, name: str) -> None:
         """Raise `Damaged` unless the file is sound. It is never in memory as a whole."""
@@ -85,6 +112,10 @@ class Stamp(Record):
 
     def fault(self, folder: Folder, name: str) -> str | None:
         """Read the file a block at a time, and return what is wrong with it, or None if it is sound."""
+        is_sound = not self._fault_at(folder, name) or not self._fault_at(folder, self.pending_name)
+        return None if is_sound else self._fault_at(folder, name)  # It may have been put in its place just now.
+
+    def _fault_at(self, folder: Folder, name: str) -> str | None:
         details, digest = folder.details(name), xxhash.xxh3_128()
         if details is None or details["size"] != self.size:
             return "has the wrong size" if details else "is missing"
@@ -131,6 +162,10 @@ class Manifest(Record):
     lookup: list[str]
     """The files of the table that says which domains hold an id. Each has an equal range of the sorted row keys."""
     files: dict[str, Stamp]
+    erased: str | None = None
+    """The mark of an entry of the output's tombstone log. The release has no row that was forgotten up to that one."""
+    built_shards: dict[str, int] | None = None
+    """Once rows have been erased: what `shard_sizes` was before."""
 
     @model_validator(mode="before")
     @classmethod
@@ -142,16 +177,43 @@ class Manifest(Record):
         return values | {"space": weights.get("checksum", "")[:SPACE_ID_DIGITS]}
 
     def read(self, folder: Folder, name: str) -> bytes:
-        """Return one of the release's files, or raise `Damaged`."""
-        with self.noting_damage(folder, name):
-            return self.files[name].read(folder, name)
+        """Return one of the release's files, or raise `Damaged`. If it has been erased since, return the new one."""
+        try:
+            with self.noting_damage(folder, name):
+                return self.files[name].read(folder, name)
+        except Rewritten:
+            if name not in (latest := self.latest(folder)).files:
+                raise
+            return latest.read(folder, name)
+
+    def latest(self, folder: Folder) -> "Manifest":
+        """Return the manifest that has replaced this one in an erasure, or else this very object."""
+        with contextlib.suppress(Damaged):
+            if (stored := read_manifest(folder)) and stored.erased != self.erased:
+                return stored
+        return self
+
+    def shard_sizes(self) -> dict[str, int]:
+        """Return the bytes of each shard as it was built, by name. An erasure changes neither them nor their order."""
+        return self.built_shards or {
+            shard.name: self.files[shard.index_file].size + self.files[shard.rows_file].size
+            for shards in self.shards.values()
+            for shard in shards
+        }
 
     @contextlib.contextmanager
     def noting_damage(self, folder: Folder, name: str) -> Iterator[None]:
-        """If the block finds the file `name` damaged, leave a note of it, so that the next run repairs it."""
+        """If the block finds the file `name` damaged, leave a note of it, so that the next run repairs it.
+
+        If the file has been replaced in an erasure, raise `Rewritten` instead.
+        """
         try:
             yield
         except Damaged:
+            if self.latest(folder).files.get(name) != self.files.get(name):
+                raise Rewritten(
+                    f"`ucan forget` erased rows from release {self.name} while it was being read. Start again."
+                ) from None
             if folder.has(MANIFEST):  # Otherwise the release has been removed, which is not damage.
                 note_damage(folder, [name])
             raise
@@ -160,15 +222,24 @@ class Manifest(Record):
         """Finish the release: make sure that its files are all there and on disk, and then add the manifest."""
         self.check_sizes(folder)
         folder.flush(self.files)
+        folder.write(MANIFEST, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        """Return the file, which ends in its own checksum."""
         body = self.model_dump_json().encode()
-        folder.write(MANIFEST, body[:-1] + _ending(checksum(body)))
+        return body[:-1] + _ending(checksum(body))
 
     def check_sizes(self, folder: Folder) -> None:
         """Raise `Damaged` if a file is missing or has the wrong size. This takes one listing, and reads no file."""
         listed = folder.files()
         for name, stamp in self.files.items():
-            if listed.get(name, {}).get("size") != stamp.size:
+            if listed.get(name, {}).get("size") != stamp.size and stamp.pending_name not in listed:
+                if (latest := self.latest(folder)) is not self:
+                    return latest.check_sizes(folder)
+                if self.erased and (folder.details(name) or {}).get("size") == stamp.size:
+                    continue  # It was put in its place while the folder was being listed.
                 raise damaged(folder.uri(name), "has the wrong size" if name in listed else "is missing")
+        return None
 
 
 def format_for(description: bytes) -> int:

@@ -53,6 +53,6 @@ def _from_landmarks(folder: Folder, manifest: Manifest) -> dict[str, ReferenceRo
     arrays, domains = safetensors.numpy.load(manifest.read(folder, LANDMARKS)), {}
     for number, (name, described) in enumerate(json.loads(manifest.read(folder, DESCRIPTION))["domains"].items()):
         rows = arrays[f"{number}.witnesses"].astype(np.float32)
-        keys = arrays[f"{number}.keys"]
-        domains[name] = ReferenceRows.of(keys, rows, rows.mean(0), len(rows), described["fingerprint"])
+        if len(keys := arrays[f"{number}.keys"]):  # They may all have been forgotten.
+            domains[name] = ReferenceRows.of(keys, rows, rows.mean(0), len(rows), described["fingerprint"])
     return domains

@@ -22,6 +22,8 @@ def verify(output: Output) -> DamageByRelease:
         try:
             manifest = read_manifest(folder)
             faults = _faults(folder, manifest, known) if manifest else {MANIFEST: "is missing"}
+            while faults and manifest and manifest is not (manifest := manifest.latest(folder)):
+                faults = _faults(folder, manifest, known)  # Rows were erased from it meanwhile.
         except Damaged:
             faults = {MANIFEST: "cannot be read"}
         if faults and (output.is_finished(name) or output.current() == name):  # Else it was just removed.

@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.errors import UcanError
 from ucan_dist.records import Record
+from ucan_dist.release.manifest import Manifest
 from ucan_dist.storage.folder import THREADS, Folder
 from ucan_dist.storage.hashing import fingerprint
 
@@ -91,6 +92,10 @@ class TombstoneLog:
                 in_force[domain].difference_update(tombstones)
         return Tombstones({domain: tombstones for domain, tombstones in in_force.items() if tombstones})
 
+    def not_erased_from(self, manifest: Manifest) -> Tombstones:
+        """Return the tombstones whose rows a release may still have, under its own names for the domains."""
+        return self.after(manifest.erased).under_names(manifest.first_names)
+
     @property
     def last_restore(self) -> str | None:
         """The mark of the last entry that has restored ids. Work that was done before it may lack their rows."""
@@ -111,6 +116,14 @@ class TombstoneLog:
     @property
     def _next_number(self) -> int:
         return self.entries[-1].number + 1 if self.entries else 1
+
+
+def still_to_erase(release: Folder, manifest: Manifest) -> Tombstones:
+    """Return the tombstones of the rows that a reader of the release's own files must leave out."""
+    output_root, _, last_part = release.root.rpartition("/")[0].rpartition("/")
+    if last_part != "releases":  # It has been copied out of its output.
+        return Tombstones()
+    return TombstoneLog.read_from(release.with_root(output_root), manifest.erased).not_erased_from(manifest)
 
 
 def _read_entry(output: Folder, number: int) -> LogEntry | None:

@@ -51,7 +51,7 @@ class Task:
     def write(self, name: str, data: Any) -> str:
         """Write any buffer as the release's file `name`, and return that name."""
         self.folder.write(name, data)
-        self.files[name] = Stamp.of_parquet(data) if name.endswith(".parquet") else Stamp.of(data)
+        self.files[name] = Stamp.of_file(name, data)
         return name
 
     def write_work(self, data: bytes) -> None:

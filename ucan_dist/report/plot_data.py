@@ -8,6 +8,16 @@ from typing import NamedTuple
 
 from ucan_dist.records import Record
 
+MAX_TEXT_LENGTH = 80
+"""Ids and labels are cut to this length, which keeps the page small."""
+
+
+def shorten_text(text: str | None) -> str | None:
+    """Return an id or a label as the plot data has it."""
+    if text is None or len(text) <= MAX_TEXT_LENGTH:
+        return text
+    return text[: MAX_TEXT_LENGTH - 1] + "…"
+
 
 class TrialScores(NamedTuple):
     """One trial of the hyperparameter search, scored on one source's validation rows.

@@ -15,7 +15,7 @@ from ucan_dist.align.model import DomainMap
 from ucan_dist.data.split import UNKNOWN, Sample
 from ucan_dist.numerics.neighbours import nearest
 from ucan_dist.records import SNAPSHOTS
-from ucan_dist.report.plot_data import Example, Row
+from ucan_dist.report.plot_data import Example, Row, shorten_text
 
 # These limits trade detail for the page's size: with 300 domains it is about 1 MB (see docs/report.md).
 # The totals are shared evenly among the domains, within the bounds for each domain.
@@ -25,7 +25,6 @@ TOTAL_EXAMPLES = 600
 MAX_DOMAIN_EXAMPLES = 4
 EXAMPLE_NEIGHBOURS = 5
 MAX_LABEL_COLUMNS = 3
-MAX_TEXT_LENGTH = 80
 
 MEAN_ROWS = 2_000
 """How many rows a domain's mean is taken over. Its sampling error is then about 2% of a typical coordinate."""
@@ -110,17 +109,11 @@ def _examples(source: Sample, aligned: Tensor, target: Sample, aligned_target: T
 def _labels(sample: Sample, indices: Sequence[int]) -> dict[str, list[str | None]]:
     columns = list(sample.texts.items())[:MAX_LABEL_COLUMNS]
     return {
-        name: [_shorten(text) for text in texts.take(np.array(indices, int)).to_pylist()] for name, texts in columns
+        name: [shorten_text(text) for text in texts.take(np.array(indices, int)).to_pylist()] for name, texts in columns
     }
 
 
 def _rows(sample: Sample, indices: Sequence[int]) -> list[Row]:
     ids = [""] * len(indices) if sample.ids is None else sample.ids.take(np.array(indices, int)).to_pylist()
     columns = _labels(sample, indices).values()
-    return [Row(_shorten(row_id) or "", labels) for row_id, *labels in zip(ids, *columns, strict=True)]
-
-
-def _shorten(text: str | None) -> str | None:
-    if text is None or len(text) <= MAX_TEXT_LENGTH:
-        return text
-    return text[: MAX_TEXT_LENGTH - 1] + "…"
+    return [Row(shorten_text(row_id) or "", labels) for row_id, *labels in zip(ids, *columns, strict=True)]

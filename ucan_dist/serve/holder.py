@@ -1,7 +1,6 @@
 """The holder: a Serve replica that keeps one part of a release's shards in memory, and searches them for the fronts."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 from ucan_dist.cluster.outcome import Outcome, guarded
 from ucan_dist.cluster.ray_internals import keep_replica_on_node_address
 from ucan_dist.index.shard import Shard
-from ucan_dist.index.shard_set import FetchRequest, LocalShards, RankRequest
-from ucan_dist.release.cache import local_path
+from ucan_dist.index.shard_set import FetchRequest, RankRequest
+from ucan_dist.release.live import LiveShards
 from ucan_dist.release.manifest import Manifest
 from ucan_dist.release.output import Output
 
@@ -25,15 +24,17 @@ def partition_shards(manifest: Manifest, num_parts: int) -> list[dict[str, list[
     """Split a release's shards into parts of about equal bytes, and return each part's shards by domain.
 
     Each part is a run of consecutive shards, so most domains lie in one part. Fronts and holders each compute the
-    split for themselves, and get the same one.
+    split for themselves, and get the same one, whether they read the manifest before rows were erased or after.
     """
-    shards = [(domain, shard) for domain, domain_shards in manifest.shards.items() for shard in domain_shards]
-    sizes = [manifest.files[shard.index_file].size + manifest.files[shard.rows_file].size for _, shard in shards]
+    shards = {shard.name: (domain, shard) for domain, own in manifest.shards.items() for shard in own}
+    sizes = manifest.shard_sizes()
     parts: list[dict[str, list[Shard]]] = [{} for _ in range(num_parts)]
-    offset, total_bytes = 0, sum(sizes)
-    for (domain, shard), size in zip(shards, sizes, strict=True):
+    offset, total_bytes = 0, sum(sizes.values())
+    for name, size in sizes.items():
         midpoint = offset + size // 2  # a shard goes to the part in which its middle byte falls
-        parts[midpoint * num_parts // total_bytes].setdefault(domain, []).append(shard)
+        if name in shards:
+            domain, shard = shards[name]
+            parts[midpoint * num_parts // total_bytes].setdefault(domain, []).append(shard)
         offset += size
     return parts
 
@@ -70,11 +71,11 @@ class Holder:
 
     async def fetch(self, name: str, requests: Sequence[FetchRequest]) -> Outcome:
         """Return a `FetchResult` for each request, from this part of the release `name`."""
-        return await self._call(name, LocalShards.fetch, requests)
+        return await self._call(name, LiveShards.fetch, requests)
 
     async def rank(self, name: str, requests: Sequence[RankRequest]) -> Outcome:
         """Return a `RankResult` for each request, from this part of the release `name`."""
-        return await self._call(name, LocalShards.rank, requests)
+        return await self._call(name, LiveShards.rank, requests)
 
     async def heartbeat(self, front_id: str, releases: set[str]) -> set[str]:
         """Record which releases a front uses, close those that no front uses, and return the names of the open ones."""
@@ -104,10 +105,8 @@ class Holder:
             opening = self._releases[name] = asyncio.ensure_future(asyncio.to_thread(guarded, self._open_shards, name))
         return opening
 
-    def _open_shards(self, name: str) -> LocalShards:
+    def _open_shards(self, name: str) -> LiveShards:
         """Copy this part of a release to the node's cache, check it, and map it into memory."""
+        part, num_parts = self._part, self._num_parts
         folder, manifest = self._output.open(name)
-        locate = functools.partial(local_path, folder, manifest, copy=True)
-        shards = LocalShards(partition_shards(manifest, self._num_parts)[self._part], locate)
-        shards.open_all(manifest.settings["columns"]["weight"], manifest.display)
-        return shards
+        return LiveShards(self._output, folder, manifest, lambda now: partition_shards(now, num_parts)[part], True)

@@ -183,11 +183,18 @@ class Folder:
         return pa.OSFile(self.path(name)) if self.is_local else self.fs.open(self.path(name), "rb", cache_type="none")
 
     @retry_transient
-    def write(self, name: str, data: Any) -> None:
-        """Create or replace a file with the bytes of any buffer, atomically. Missing folders are created."""
+    def write(self, name: str, data: Any, durably: bool = False) -> None:
+        """Create or replace a file with the bytes of any buffer, atomically. Missing folders are created.
+
+        With `durably`, even a power cut leaves either the old file or the new one.
+        """
         if self.is_local:
             with self._staged(Path(self.path(name))) as staged:
                 staged.write_bytes(data)
+                if durably:
+                    _fsync(staged)
+            if durably:
+                self.flush([name])
         else:
             self.fs.pipe_file(self.path(name), bytes(data))
         traffic["written"] += memoryview(data).nbytes
@@ -246,21 +253,22 @@ class Folder:
         )
 
     @retry_transient
-    def copy_from(self, other: "Folder", name: str) -> None:
-        """Give this folder the file `name` of `other`, as cheaply as the stores allow.
+    def copy_from(self, other: "Folder", name: str, new_name: str | None = None) -> None:
+        """Give this folder the file `name` of `other`, under that or a new name, as cheaply as the stores allow.
 
         That is a hard link on a disk, a copy inside an object store, and otherwise a read and a write.
         """
+        new_name = new_name or name
         if self.is_local and other.is_local:
-            with self._staged(Path(self.path(name))) as staged:
+            with self._staged(Path(self.path(new_name))) as staged:
                 try:
                     staged.hardlink_to(other.path(name))
                 except OSError:
                     shutil.copyfile(other.path(name), staged)
         elif self.fs == other.fs:
-            self.fs.cp_file(other.path(name), self.path(name))
+            self.fs.cp_file(other.path(name), self.path(new_name))
         else:
-            self.write(name, other.read(name))
+            self.write(new_name, other.read(name))
 
     @retry_transient
     def files(self, skip: Callable[[str], bool] = lambda name: False) -> dict[str, dict[str, Any]]:

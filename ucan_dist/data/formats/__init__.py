@@ -34,7 +34,7 @@ def open_vectors(source: Source, columns: Columns, carried: Sequence[str], dimen
         return table
     id_source = replace(source, file=source.file.id_table)
     with id_source.naming_errors():
-        return PairedTable(source, table, id_source, _open_ids(id_source, columns, wanted), columns.vector)
+        return PairedTable(source, table, id_source, open_ids(id_source, columns, wanted), columns.vector)
 
 
 def open_plain(source: Source, wanted: Sequence[str]) -> Table:
@@ -43,7 +43,7 @@ def open_plain(source: Source, wanted: Sequence[str]) -> Table:
     return table or DelimitedTable(source, find_dialect(head(source), wanted, source.settings.header))
 
 
-def _open_ids(source: Source, columns: Columns, wanted: Sequence[str]) -> Table:
+def open_ids(source: Source, columns: Columns, wanted: Sequence[str]) -> Table:
     """Open the table beside a matrix, which may be a bare list of ids."""
     if table := _open_binary_or_json(source, columns):
         return table

@@ -17,9 +17,9 @@ from ucan_dist.config import MAX_TASTE
 from ucan_dist.data.arrays import as_ids, as_matrix, as_name
 from ucan_dist.errors import InputError, ReleaseConflict, shortened
 from ucan_dist.index.library import check_install
-from ucan_dist.index.shard_set import LocalShards, ShardSet
+from ucan_dist.index.shard_set import ShardSet
 from ucan_dist.records import Report
-from ucan_dist.release.cache import local_path
+from ucan_dist.release.live import LiveShards
 from ucan_dist.release.manifest import BLEND, DESCRIPTION, WEIGHTS, Manifest
 from ucan_dist.release.output import Output
 from ucan_dist.release.query.answer import Answer, FailedAlignmentWarning, Hit
@@ -58,31 +58,36 @@ class Release:
         check_install()
         self._output = Output(output)
         self.output = self._output.folder.uri()
-        self.folder, self.manifest = self._output.open(name)
-        self.name, self.domains = self.manifest.name, list(self.manifest.shards)
+        self.folder, manifest = self._output.open(name)
+        if resident:
+            manifest.check_sizes(self.folder)
+        self._live = LiveShards(
+            self._output, self.folder, manifest, lambda now: {} if elsewhere else now.shards, resident
+        )
+        self.name, self.domains = manifest.name, list(manifest.shards)
         self.space = self.manifest.space
         """The id of the space that the aligned vectors are in. Releases with the same id have comparable vectors."""
         self._others = OtherReleases(self._output, self.manifest)
         self.weight: str | None = self.manifest.settings["columns"]["weight"]
-        locate = functools.partial(local_path, self.folder, self.manifest, copy=resident)
-        local = LocalShards({} if elsewhere else self.manifest.shards, locate)
-        shards = elsewhere(self.manifest) if elsewhere else local
-        self._lookup = Lookup(self.manifest, shards, locate)
-        self._report = functools.cache(functools.partial(self._output.report, self.name))
-        self._queries = Queries(self.manifest, self._lookup, shards, self._report)
+        shards = elsewhere(manifest) if elsewhere else self._live
+        self._lookup = Lookup(manifest, shards, self._live.locate)
+        self._queries = Queries(manifest, self._lookup, shards, self._live.report)
         if resident:
-            self.manifest.check_sizes(self.folder)
-            _ = self.report, self.blend, self._numpy_alignment  # Each is cached once it has been read.
+            _ = self.blend, self._numpy_alignment  # Each is cached once it has been read.
             self._lookup.open_all()
-            local.open_all(self.weight, self.manifest.display)
 
     def __repr__(self) -> str:
         return f"Release({self.folder.uri()!r})"
 
     @property
+    def manifest(self) -> Manifest:
+        """The list of the release's files, with what a query needs to know. `ucan forget` replaces it."""
+        return self._live.manifest
+
+    @property
     def report(self) -> Report:
         """Each domain's verdict and figures, as `ucan report --json` prints them."""
-        return self._report()
+        return self._live.report()
 
     @functools.cached_property
     def alignment(self) -> Alignment:

@@ -142,7 +142,7 @@ class Queries:
     def _has_failed(self) -> np.ndarray | None:
         """Whether each domain's verdict is `failed`, or None if no domain's is."""
         reports = self._report().domains
-        flags = np.array([reports[name].verdict == "failed" for name in self._domains])
+        flags = np.array([name in reports and reports[name].verdict == "failed" for name in self._domains])
         return flags if flags.any() else None
 
     def _padded(self, vectors: np.ndarray) -> np.ndarray:
