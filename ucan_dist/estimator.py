@@ -97,19 +97,18 @@ class Aligner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         given = None if sample_domain is None else _domain_column(sample_domain, len(vectors))
         keep = _label_columns(y, len(vectors), given)
         domains = _domains_from_masks(keep) if given is None else given
-        self.alignment_: Alignment | None = None
-        self.default_domain_, self._n_features_out = None, vectors.shape[1]
+        alignment, targets = None, [] if domains is None else _negative_domains(domains)
+        if targets and settings["target"] is None:
+            settings["target"] = targets[0]
         if domains is None:
             Align.checked({name: value for name, value in settings.items() if name != "progress"})
             message = "Aligner.fit got no sample_domain, so all rows are one domain and nothing is aligned."
             warnings.warn(f"{message} {_ROUTING_ADVICE}", stacklevel=2)
-            return self
-        targets = _negative_domains(domains)
-        if targets and settings["target"] is None:
-            settings["target"] = targets[0]
-        self.alignment_ = api.fit(vectors, domains, keep, weights, match=match, **settings)
-        self.default_domain_ = targets[0] if len(targets) == 1 else None
-        api.warn_of_failures(self.alignment_, "alignment_.summary()")
+        else:
+            alignment = api.fit(vectors, domains, keep, weights, match=match, **settings)
+            api.warn_of_failures(alignment, "alignment_.summary()")
+        self.alignment_: Alignment | None = alignment
+        self.default_domain_, self._n_features_out = targets[0] if len(targets) == 1 else None, vectors.shape[1]
         return self
 
     def transform(self, X: ArrayLike, sample_domain: ArrayLike | None = None) -> np.ndarray:

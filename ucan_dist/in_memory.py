@@ -26,7 +26,7 @@ from ucan_dist.device import CPU, plain_torch
 from ucan_dist.errors import listing
 from ucan_dist.evaluate.vector_checks import reference_size
 from ucan_dist.progress import Progress
-from ucan_dist.report.plot_samples import take_plot_samples
+from ucan_dist.report.plot_samples import MEAN_ROWS, take_plot_samples
 from ucan_dist.report.projection import build_plot_data
 
 
@@ -95,6 +95,7 @@ def fit_arrays(
 def _provenance(alignment: Alignment, samples: Sequence[Sample], align: Align) -> Provenance:
     """Record what the fit was given. The target's sample is the first."""
     target, *sources = samples
+    target = replace(target, rows=target.rows[:MEAN_ROWS])  # Further rows would only serve the example searches.
     plot_samples = take_plot_samples(sources, target, alignment.maps, alignment.maps, {}, len(samples))
     # A notebook shows neither the frames of training nor the example searches, whose rows have no ids here.
     ends = {name: replace(sample, frames=sample.frames[[0, -1]], examples=[]) for name, sample in plot_samples.items()}

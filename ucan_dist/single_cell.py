@@ -48,7 +48,9 @@ def integrate(
     """
     if not all(hasattr(adata, part) for part in ("obs", "obsm", "uns")):
         raise InputError(f"integrate needs an AnnData. Found a {type(adata).__name__}. For arrays, use fit.")
-    keys, kept = _as_list(key), _as_list(keep)
+    if settings.get("target") is not None:
+        settings["target"] = as_name(settings["target"])
+    keys, kept, given = _as_list(key), _as_list(keep), Align.checked(settings).model_dump(exclude_unset=True)
     batches, vectors = _batches(adata, keys), _vectors(adata, basis)
     alignment = api.fit(
         vectors,
@@ -60,12 +62,12 @@ def integrate(
         **settings,
     )
     aligned, summary = alignment.transform(vectors, batches), alignment.summary()
-    # Before version 0.13, anndata refuses by default to write pandas' own type of text.
+    # anndata 0.12 cannot write pandas' own type of text.
     summary = summary.astype(dict.fromkeys(summary.select_dtypes(exclude="number"), object))
     summary.index = pd.Index(summary.index.astype(str), dtype=object)
     named = {"key": key if isinstance(key, str) else keys, "basis": basis, "adjusted_basis": adjusted_basis}
     named |= {"keep": kept or None, "weights": weights, "match": match}
-    parameters = named | Align.checked(settings | {"target": alignment.target}).model_dump(exclude_unset=True)
+    parameters = named | given | {"target": alignment.target}
 
     if copy:
         adata = adata.to_memory(copy=True)

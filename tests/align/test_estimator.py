@@ -6,6 +6,7 @@ import pytest
 import sklearn
 from made_up import cities
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
@@ -151,8 +152,12 @@ def test_without_domains_the_unlabelled_rows_are_the_target_or_else_nothing_is_a
 def test_bad_settings_are_named():
     with pytest.raises(InputError, match="Did you mean alpha"):
         Aligner(alpah=1)
-    with pytest.raises(InputError, match="Bad setting steps"):
-        Aligner(steps=-1).fit(few_rows())
+    aligner = Aligner(steps=-1)
+    for domains in (None, np.arange(8) % 2):
+        with pytest.raises(InputError, match="Bad setting steps"):
+            aligner.fit(few_rows(), sample_domain=domains)
+    with pytest.raises(NotFittedError):
+        aligner.transform(few_rows())
     with pytest.raises(InputError, match="8 vectors and 2 values in sample_domain"):
         Aligner().fit(few_rows(), sample_domain=[1, 2])
 

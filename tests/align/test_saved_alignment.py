@@ -87,6 +87,17 @@ def test_a_file_that_is_cut_short_or_changed_is_refused_and_can_be_saved_again(t
     assert path.read_bytes() == whole
 
 
+def test_a_chained_uri_can_be_loaded_and_is_not_written_to(tmp_path, alignment):
+    alignment.save(tmp_path / "saved" / "cities")
+    uri = f"zip://cities::{shutil.make_archive(tmp_path / 'all', 'zip', tmp_path / 'saved')}"
+    with pytest.raises(InputError, match="chained URI"):
+        alignment.save(uri)
+    for chained in (uri, f"simplecache::file://{tmp_path}/saved/cities"):
+        assert Alignment.load(chained).to_files() == alignment.to_files()
+    with pytest.raises(InputError, match="not a file that"):
+        Alignment.load(uri.replace("cities", "towns"))
+
+
 def test_a_newer_format_is_refused(tmp_path, alignment, monkeypatch):
     monkeypatch.setattr(saved, "format_for", lambda description: 99)
     alignment.save(tmp_path)

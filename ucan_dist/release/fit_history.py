@@ -60,8 +60,8 @@ def stored_trials(output: Output, release: str | None) -> list[Row]:
     folder, manifest = output.open(release)
     if TRIALS not in manifest.files:
         raise InputError(
-            f"Release {manifest.name} has no table of trials, since its alignment was fitted by an earlier version. "
-            "Its report page shows them, and the next fit stores them."
+            f"Release {manifest.name} has no table of trials, since its alignment was fitted by an earlier version, or "
+            "was reused from a saved file. The next run that fits its own maps stores them."
         )
     trials = read_rows(manifest.read(folder, TRIALS))
     for trial in trials:

@@ -7,9 +7,11 @@ of one of the files that a release has for its alignment. See docs/releases.md.
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import fsspec
 import numpy as np
 import safetensors.numpy
 
@@ -40,6 +42,8 @@ _MARK = "ucan-dist alignment"
 """The only key in the file's metadata. Its value is the fingerprint of all arrays."""
 _MARK_BYTES = 64
 """safetensors writes the metadata first, so the mark is within this many bytes of the start, even of a cut-off file."""
+_CHAINED = re.compile(r"\w+(://[^\[:]*::|::\w+://)")
+"""Matches fsspec's URIs for one store behind another, such as zip://cities.ucan::a.zip and simplecache::s3://a/b."""
 _INDEX = "index.json"
 _INDEXED = ("seed", "freeze_target", "space", "first_names")
 """The fields of `Provenance` that the index holds, beside the format."""
@@ -54,7 +58,11 @@ class SavedAlignment(NamedTuple):
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the file at `path`, or into it if it is a folder. The only file that this replaces is one like it."""
-        uri = _reached(path)
+        if _CHAINED.match(uri := _as_uri(path)):  # An archive would lose its other files.
+            raise InputError(
+                "An alignment can be loaded from a chained URI, but not saved to one. Name the store itself."
+            )
+        check_reachable(uri)
         folder = Folder.at(uri)
         with folder.refusing_if_unwritable():
             is_folder = uri.endswith("/") or (folder.details() or {}).get("type") == "directory"
@@ -75,7 +83,9 @@ class SavedAlignment(NamedTuple):
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "SavedAlignment":
         """Read the alignment at `path`: a saved file or its folder, a release, or an output's current release."""
-        uri = _reached(path)
+        if _CHAINED.match(uri := _as_uri(path)):
+            return cls._of_file(Folder(*fsspec.url_to_fs(uri)), "")
+        check_reachable(uri)
         folder = Folder.at(uri)
         if (details := folder.details()) and details["type"] != "directory":
             return cls._of_file(folder, "")
@@ -154,13 +164,10 @@ def is_output(uri: str) -> bool:
     return output.current() is not None or bool(output.finished())
 
 
-def _reached(path: str | os.PathLike[str]) -> str:
-    """Return a path as a URI, and fail at once if its store does not answer."""
+def _as_uri(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike) or not str(path):
         raise InputError(f"Give a path or a URI for the alignment. Found {shortened(repr(path))}.")
-    uri = str(path)  # `os.fspath` would make a remote path object drop its protocol, or download itself.
-    check_reachable(uri)
-    return uri
+    return str(path)  # `os.fspath` would make a remote path object drop its protocol, or download itself.
 
 
 def _without_ids(plot_data: bytes) -> bytes:
@@ -176,7 +183,7 @@ def _is_release(folder: Folder) -> bool:
 
 
 def _has_mark(folder: Folder, name: str) -> bool:
-    return _MARK.encode() in folder.read(name, 0, _MARK_BYTES)
+    return folder.has(name) and _MARK.encode() in folder.read(name, 0, _MARK_BYTES)
 
 
 def _verified_files(data: bytes) -> dict[str, bytes] | None:
