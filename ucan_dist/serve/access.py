@@ -14,16 +14,27 @@ from ucan_dist.errors import InputError
 from ucan_dist.serve.http_error import HTTPError
 
 TOKEN_VARIABLE = "UCAN_TOKEN"
+FORGET_TOKEN_VARIABLE, FORGET_PATH = "UCAN_FORGET_TOKEN", "/forget"
+"""The route that erases rows exists only if this token is set, and takes no other."""
 LISTEN_BACKLOG = 2_048
 """How many connections may wait to be accepted. This is uvicorn's default for a socket that it opens itself."""
 
 
-def token() -> bytes:
-    """Return the service's token, or empty bytes if none is set.
+def token(variable: str = TOKEN_VARIABLE) -> bytes:
+    """Return one of the service's tokens, or empty bytes if none is set.
 
     It is stripped, because a secret that was made from a file often ends in a newline, which no header can carry.
     """
-    return os.fsencode(os.environ.get(TOKEN_VARIABLE, "").strip())
+    return os.fsencode(os.environ.get(variable, "").strip())
+
+
+def forget_token() -> bytes:
+    """Return the token of the route that erases rows, or empty bytes if it is off."""
+    if (own := token(FORGET_TOKEN_VARIABLE)) and own == token():
+        raise InputError(
+            f"{FORGET_TOKEN_VARIABLE} should differ from {TOKEN_VARIABLE}, or any caller could erase rows."
+        )
+    return own
 
 
 def check_address(host: str) -> None:
@@ -53,11 +64,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_bearer(headers: Mapping[bytes, bytes], expected_token: bytes) -> None:
+def check_bearer(headers: Mapping[bytes, bytes], expected_token: bytes, variable: str = TOKEN_VARIABLE) -> None:
     """Raise a 401 unless the request's `Authorization` header carries the token."""
     scheme, _, given_token = headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() != b"bearer" or not hmac.compare_digest(given_token.strip(), expected_token):
-        raise HTTPError(401, f"Send the service's {TOKEN_VARIABLE} in the header `Authorization: Bearer TOKEN`.")
+        raise HTTPError(401, f"Send the service's {variable} in the header `Authorization: Bearer TOKEN`.")
 
 
 def check_local(headers: Mapping[bytes, bytes]) -> None:

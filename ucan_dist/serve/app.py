@@ -32,6 +32,7 @@ its blocking work in threads, so it can save that cost."""
 def build(args: Settings | Mapping[str, Any]) -> serve.Application:
     """Return the application for these settings. Its deployments are named Front, Holder0, Holder1 and so on."""
     settings = Settings.model_validate(args)
+    access.forget_token()  # A wrong one is refused here, and not by each front in turn.
     actor_options = {"num_cpus": settings.cpus, "runtime_env": _runtime_env()}
     holder_memory = {"memory": int(settings.holder_gb * 1e9)} if settings.holder_gb else {}
     holder = serve.deployment(

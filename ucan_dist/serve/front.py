@@ -65,7 +65,13 @@ class Front:
         self._tasks = [asyncio.create_task(loop) for loop in loops]
 
         self._app = create_app(
-            self._pins.choose, self._state, self._scrape, self._metrics, self._log, settings.max_waiting
+            self._pins.choose,
+            self._state,
+            self._scrape,
+            self._metrics,
+            self._log,
+            settings.max_waiting,
+            settings.output,
         )
         if settings.listen:
             self._server = http_server(self._app)

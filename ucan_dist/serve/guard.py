@@ -42,7 +42,7 @@ class Guard:
     ) -> None:
         self._app, self._routes = app, routes
         self._metrics, self._log = metrics, log
-        self._token = access.token()
+        self._token, self._forget_token = access.token(), access.forget_token()
         self._free_slots = max_waiting
         self._uploads = Uploads(max_waiting)
 
@@ -62,7 +62,9 @@ class Guard:
 
         try:
             headers = dict(scope["headers"])
-            if not self._token:
+            if route == access.FORGET_PATH:
+                access.check_bearer(headers, self._forget_token, access.FORGET_TOKEN_VARIABLE)
+            elif not self._token:
                 access.check_local(headers)
             elif route not in PUBLIC_PATHS:
                 access.check_bearer(headers, self._token)

@@ -14,8 +14,9 @@ from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ucan_dist.release.query.opened import Release
-from ucan_dist.serve import handlers, schemas
+from ucan_dist.serve import access, handlers, schemas
 from ucan_dist.serve.batching import Batcher, Handler
+from ucan_dist.serve.forgetting import add_forget_route
 from ucan_dist.serve.guard import PAGE_FILES, Guard
 from ucan_dist.serve.http_error import HTTPError
 from ucan_dist.serve.metrics import Metrics
@@ -92,6 +93,7 @@ def create_app(
     metrics: Metrics,
     log: RefusalLog,
     max_waiting: int,
+    output: str,
 ) -> ASGIApp:
     """Return a front's ASGI application.
 
@@ -107,6 +109,8 @@ def create_app(
     )
     for endpoint in _QUERY_ENDPOINTS:
         _document(app, endpoint)
+    if access.forget_token():
+        add_forget_route(app, output)
 
     @app.get("/domains", summary="List the domains, with their verdicts", **_PROTECTED_ROUTE_DOCS)
     async def domains(

@@ -120,16 +120,10 @@ class Schema(BaseModel):
             cls.__name__ = cls.__qualname__ = openapi_name
 
 
-class RequestBody(Schema):
+class StrictBody(Schema):
     """The base of all requests. Unknown fields are refused, and no value is converted from another type."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    release: Name | None = Field(
-        None, description="Answer from this release, even if another has become current. If it is gone, status 409."
-    )
-    expect_release: Name | None = Field(None, description="Give status 409 unless this is the release that answers.")
-    expect_space: Name | None = Field(None, description="Give status 409 unless the answer is in this space.")
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -147,6 +141,16 @@ class RequestBody(Schema):
         if problem["type"] == "extra_forbidden":
             raise unknown("field", field, cls.model_fields)
         raise InputError(f"{shortened(field) or 'The body'}: {problem['msg'].removeprefix('Value error, ')}.")
+
+
+class RequestBody(StrictBody):
+    """The base of all requests that one release answers."""
+
+    release: Name | None = Field(
+        None, description="Answer from this release, even if another has become current. If it is gone, status 409."
+    )
+    expect_release: Name | None = Field(None, description="Give status 409 unless this is the release that answers.")
+    expect_space: Name | None = Field(None, description="Give status 409 unless the answer is in this space.")
 
 
 class QueryOptions(RequestBody):
