@@ -70,7 +70,7 @@ def test_the_powers_of_a_covariance_of_few_rows_are_exact(monkeypatch):
 
 def test_leading_directions_stand_in_for_all_where_the_rest_is_noise(monkeypatch):
     lower_the_limits(monkeypatch)
-    rows = drawn(250, 10) @ drawn(10, 100) + 0.1 * drawn(250, 100)
+    rows = drawn(256, 10) @ drawn(10, 100) + 0.1 * drawn(256, 100)
     squares, axes = principal_axes(rows)
     assert axes.shape == (100, 32)
     assert_same(squares[:10], torch.linalg.svdvals(rows)[:10].square(), 1e-3)

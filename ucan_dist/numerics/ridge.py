@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ucan_dist.numerics.low_rank import LowRank
-from ucan_dist.numerics.principal import MOST_EXACT_RANK, LowRankSpectrum, gram_matrix, sum_of_squares
+from ucan_dist.numerics.neighbours import inner_products
+from ucan_dist.numerics.principal import MOST_EXACT_RANK, MOST_SPREAD_ROWS, LowRankSpectrum, gram_matrix, sum_of_squares
 
 JITTER = 1e-6
 """This share of its trace keeps a singular Gram matrix positive definite, in spite of rounding to float32."""
@@ -14,17 +15,17 @@ class Ridge:
     """Solves (rows.T @ rows + ridge * I) X = right sides, for `rows` (n, d).
 
     A ridge is a share of the mean eigenvalue of rows.T @ rows, and X is in units of that mean. So the scale of the rows
-    does not matter. With n < d the system is solved in their span, by the Woodbury identity. If both are above
-    MOST_EXACT_RANK, only the leading directions of rows.T @ rows are told apart.
+    does not matter. With n < d the system is solved in their span, by the Woodbury identity. Of wide rows that
+    are too many for that, only the leading directions of rows.T @ rows are told apart.
     """
 
     def __init__(self, rows: Tensor) -> None:
         count, width = rows.shape
         self._rows = rows
-        if min(count, width) > MOST_EXACT_RANK:
+        if count >= MOST_SPREAD_ROWS and width > MOST_EXACT_RANK:
             self._gram = gram_matrix(rows)
         else:
-            self._gram = rows @ rows.T if count < width else rows.T @ rows
+            self._gram = inner_products(rows, rows) if count < width else rows.T @ rows
         self._mean_eigenvalue = sum_of_squares(rows).clamp(min=1e-24) / width
 
     def solve(self, right_sides: Tensor, ridge: float) -> Tensor:
