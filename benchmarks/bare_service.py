@@ -2,8 +2,8 @@
 
     python benchmarks/bare_service.py OUTPUT PORT [--ours]
 
-It holds every shard and a dictionary of every vector, and checks nothing. With `--ours`, the project's own application
-runs in its place, behind the same proxy.
+It holds every shard and a dictionary of every vector, and checks nothing. It has the same options of Serve as the
+project's own application, which with `--ours` runs in its place, behind the same proxy.
 """
 
 import contextlib
@@ -49,10 +49,11 @@ def main(output, port, ours_flag=None):
         _ = cluster.ray  # starts Ray, which must happen before Serve is imported
         from ray import serve
 
-        from ucan_dist.serve.app import build
+        from ucan_dist.serve.app import LOGGING, SINGLE_EVENT_LOOP, build
 
         serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-        bare = serve.deployment(BareSearch, max_ongoing_requests=512, logging_config={"enable_access_log": False})
+        options = {"ray_actor_options": {"runtime_env": {"env_vars": SINGLE_EVENT_LOOP}}, "logging_config": LOGGING}
+        bare = serve.deployment(BareSearch, max_ongoing_requests=512, **options)
         serve.run(build({"output": output}) if ours_flag else bare.bind(output))
         signal.pause()
 

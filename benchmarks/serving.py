@@ -36,14 +36,20 @@ THROUGHPUT_OPTIMISED = {
     "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": "{direct_port}",
     "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": "{direct_port_end}",
 }
+GRPC = {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+"""Serve's own ways to speed up its proxy. They have to be set on every node."""
 SERVICES = {
-    "bare": ("Bare Serve app", BARE, {}),
-    "bare-direct": ("Bare Serve app, throughput-optimised, with no proxy", BARE, THROUGHPUT_OPTIMISED),
-    "ours": ("`ucan serve`", UCAN_SERVE, {}),
-    "holders": ("`ucan serve --holders 2`", [*UCAN_SERVE, "--holders", "2"], {}),
-    "proxied": ("The service behind Serve's proxy, as on a cluster", [*BARE, "--ours"], {}),
+    "bare": ("Behind Serve's proxy: bare app", BARE, {}),
+    "proxied": ("Behind Serve's proxy: the service", [*BARE, "--ours"], {}),
+    "bare-grpc": ("Behind the proxy, over gRPC: bare app", BARE, GRPC),
+    "proxied-grpc": ("Behind the proxy, over gRPC: the service", [*BARE, "--ours"], GRPC),
+    "bare-direct": ("No proxy: bare app, in Serve's throughput-optimised mode", BARE, THROUGHPUT_OPTIMISED),
+    "ours": ("No proxy: `ucan serve`", UCAN_SERVE, {}),
+    "holders": ("No proxy: `ucan serve --holders 2`", [*UCAN_SERVE, "--holders", "2"], {}),
 }
 """For each name that `--only` takes: the row's title, the command, and its environment variables."""
+BASELINES = {"proxied": "bare", "proxied-grpc": "bare-grpc", "ours": "bare-direct"}
+"""The bare app that has the same layout."""
 
 
 def free_port():
@@ -106,7 +112,8 @@ async def measure(port, requests, options, switch):
     began = time.perf_counter()
     times, failed, releases = await load(port, requests, options.clients, options.seconds)
     return {
-        "queries a second": f"{len(times) / (time.perf_counter() - began):,.0f}",
+        "queries a second": round(len(times) / (time.perf_counter() - began)),
+        "times the bare app": "",
         "p50 ms": f"{np.median(times) * 1e3:.1f}",
         "p99 ms": f"{np.quantile(times, 0.99) * 1e3:.1f}",
         "errors": failed,
@@ -145,6 +152,10 @@ def main(options):
         with running(command, variables, output.folder.uri()) as port:
             start = {"start s": f"{time.perf_counter() - began:.1f}"}
             table[title] = uvloop.run(measure(port, requests, options, lambda: output.use(second))) | start
+    for name in options.only:
+        if BASELINES.get(name) in options.only:
+            ours, bare = table[SERVICES[name][0]], table[SERVICES[BASELINES[name]][0]]
+            ours["times the bare app"] = f"{ours['queries a second'] / bare['queries a second']:.2f}"
     print(markdown(table))
 
 

@@ -36,7 +36,7 @@ spec:
             matchLabels: {ucan-client: "true"}
       ports: [{port: 8000}]
 ---
-# KubeRay follows a job and deploys the service through the dashboard, and checks the head's Serve proxy.
+# KubeRay follows a job and deploys the service through the dashboard.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -51,4 +51,4 @@ spec:
             matchLabels: {kubernetes.io/metadata.name: ray-system}
           podSelector:
             matchLabels: {app.kubernetes.io/component: kuberay-operator}
-      ports: [{port: 8265}, {port: 8000}]
+      ports: [{port: 8265}]

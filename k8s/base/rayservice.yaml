@@ -6,15 +6,17 @@ metadata:
 spec:
   excludeHeadPodFromServeSvc: true
   serveConfigV2: |
+    proxy_location: Disabled  # the fronts listen on port 8000 themselves, which is several times faster
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: ucan
-        route_prefix: /
+        route_prefix: null
         import_path: ucan_dist.serve.app:build
         args:  # see docs/serving.md
           output: s3://acme/aligned/
-          replicas: 2
-          cpus: 3  # so one on each worker, beside Serve's proxy
+          listen: true
+          replicas: 4
+          cpus: 2  # one core for HTTP and one to search, so two fronts on each worker, which share its port and cache
 
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -94,8 +96,8 @@ spec:
                 ports:
                   - {name: serve, containerPort: 8000}
                 startupProbe: *starting
-                readinessProbe:  # Serve's proxy, which fails this while it drains
-                  httpGet: {path: /-/healthz, port: 8000}
+                readinessProbe:  # a front listens once it has opened a release
+                  httpGet: {path: /health, port: 8000}
                   periodSeconds: 5
                   timeoutSeconds: 5
                   failureThreshold: 2

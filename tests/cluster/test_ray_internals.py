@@ -217,6 +217,18 @@ def test_serve_opens_a_replicas_port_through_the_function_that_is_replaced(monke
     assert replica.add_port_to_grpc_server(Server(), "[::]:0") == "127.0.0.1:0"
 
 
+def test_serve_makes_a_requests_receive_from_the_parts_that_are_replaced(monkeypatch):
+    from ray.serve._private import common, proxy, replica
+
+    assert "self.asgi_receive_queues[internal_request_id] = receive_queue" in inspect.getsource(proxy.HTTPProxy)
+    monkeypatch.setattr(replica, "ASGIReceiveProxy", replica.ASGIReceiveProxy)  # to put them back
+    monkeypatch.setattr(common.StreamingHTTPRequest, "receive_asgi_messages", None)
+    ray_internals.replace_proxy_receive(lambda *given: given)
+    metadata = common.RequestMetadata("from a header", "own id", _request_protocol=common.RequestProtocol.HTTP)
+    request = common.StreamingHTTPRequest({"type": "http"}, proxy_actor_name="proxy")
+    assert replica.Replica._unpack_proxy_args(None, metadata, (request,), {})[0][1] == ("proxy", "own id")
+
+
 def test_serves_client_has_its_http_options():
     from ray.serve._private.client import ServeControllerClient
     from ray.serve.context import _get_global_client

@@ -60,10 +60,12 @@ def test_the_commands_parse_their_settings_load_and_all_name_one_output(overlay,
 
 
 def test_the_serve_application_builds_and_gives_every_worker_a_replica(overlay):
-    """A worker with no replica has no proxy either, and would never be ready."""
+    """Nothing else listens on a worker, so one with no replica would never be ready."""
     from ray._common.utils import import_attr
     from ray.serve._private.api import call_user_app_builder_with_args_if_necessary as call
     from ray.serve._private.build_app import build_app
+
+    from ucan_dist.serve.guard import PUBLIC_PATHS
 
     config, (group,) = serve_config(overlay), ray_clusters(overlay)["service"]["workerGroupSpecs"]
     (application,), worker = config.applications, container(group["template"])
@@ -78,8 +80,11 @@ def test_the_serve_application_builds_and_gives_every_worker_a_replica(overlay):
         for _ in range(deployment.num_replicas)
     ]
     cpus = int(worker["resources"]["limits"]["cpu"])
-    assert len(needs) == group["replicas"]
-    assert all(cpus / 2 < need <= cpus for need in needs)
+    assert sum(needs) == cpus * group["replicas"]
+    assert all(cpus % need == 0 for need in needs)
+    assert application.args["listen"]
+    assert (config.proxy_location, application.route_prefix) == ("Disabled", None)
+    assert worker["readinessProbe"]["httpGet"]["path"] in PUBLIC_PATHS
     with pytest.raises(ValueError, match="replica_count"):
         call(builder, application.args | {"replica_count": 2})
 
@@ -188,7 +193,7 @@ def test_who_can_reach_what(overlay):
         ("job head", 6379): run,
         ("job workers", 10002): run,
         ("service head", 8265): service | {"operator"},
-        ("service head", 8000): service | {"operator", "client"},
+        ("service head", 8000): service | {"client"},
         ("service workers", 8000): service | {"client"},
         ("service workers", 10002): service,
         ("schedule", 8000): set(),

@@ -14,8 +14,7 @@ from local_front import stored_output
 from loopback_s3 import Store
 from paths import SUPPORT
 from served import ROOM, TOKEN, Service
-
-from ucan_dist.release.output import Output
+from served_releases import publish_cities
 
 
 @pytest.fixture
@@ -25,6 +24,12 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="package")
+def releases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("releases") / "out"
+    return SimpleNamespace(folder=folder, old=publish_cities(folder, 0), new=publish_cities(folder, 1))
+
+
+@pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     """In a process of its own, since this one may be connected to another Ray."""
     folder = tmp_path_factory.mktemp("nodes")
@@ -35,16 +40,13 @@ def nodes(tmp_path_factory):
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | variables) as process:
             address = process.stdout.readline().strip()
             assert address
-            old, new = Output(str(folder / "out")).finished()
-            yield SimpleNamespace(
-                process=process, address=address, variables=variables, store=store, folder=folder, old=old, new=new
-            )
+            yield SimpleNamespace(process=process, address=address, variables=variables, store=store, folder=folder)
 
 
 @pytest.fixture(scope="module")
-def laptop(nodes, tmp_path_factory):
+def laptop(releases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("laptop")
-    output = shutil.copytree(nodes.folder / "out", folder / "out")
+    output = shutil.copytree(releases.folder, folder / "out")
     with contextlib.closing(
         Service(output, folder / "log", UCAN_TOKEN="", UCAN_CACHE=str(folder / "cache"))
     ) as service:
@@ -53,7 +55,7 @@ def laptop(nodes, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def spread(nodes):
+def spread(nodes, releases):
     """From S3, with a token, behind Serve's proxies, and with two holders that do not fit on one node."""
     s3 = fsspec.get_filesystem_class("s3")
     options = ("--address", nodes.address, "--holders=2", "--holder-gb=1", f"--max-waiting={ROOM}", "--pin-seconds=0.2")
@@ -61,7 +63,7 @@ def spread(nodes):
         patch.setenv("AWS_ENDPOINT_URL", nodes.store.url)
         s3.clear_instance_cache()  # a client keeps the endpoint that it began with
         s3().mkdir("served")
-        s3().put(str(nodes.folder / "out"), "served/out", recursive=True)
+        s3().put(str(releases.folder), "served/out", recursive=True)
         with contextlib.closing(
             Service("s3://served/out", nodes.folder / "log", *options, **nodes.variables)
         ) as service:

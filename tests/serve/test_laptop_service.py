@@ -20,9 +20,9 @@ GOOD = {"id": "big-1", "within": "chicago"}
 RAW = {"domain": "big", "within": "big"}
 
 
-def test_answers_equal_pythons_and_need_no_torch(laptop, nodes):
+def test_answers_equal_pythons_and_need_no_torch(laptop, releases):
     (front,) = titled(laptop.process, "ucan:Front")
-    laptop.switch(name := twin(laptop.uri, nodes.new))
+    laptop.switch(name := twin(laptop.uri, releases.new))
     assert_answers_as_python(laptop, ucan_dist.load(laptop.uri, name))
     assert not any("libtorch" in region.path for region in front.memory_maps())
 
@@ -93,9 +93,9 @@ def test_a_bad_request_is_named(laptop, path, body, status, cause):
     assert (response.status, cause in json.loads(response.text)["detail"]) == (status, True), response.text
 
 
-def test_a_raw_vector_of_a_release_in_another_space_is_refused(laptop, nodes):
-    laptop.switch(nodes.new)
-    response = laptop.send("/transform", {"vectors": [[1] * 24], "domains": "big", "vector_release": nodes.old})
+def test_a_raw_vector_of_a_release_in_another_space_is_refused(laptop, releases):
+    laptop.switch(releases.new)
+    response = laptop.send("/transform", {"vectors": [[1] * 24], "domains": "big", "vector_release": releases.old})
     assert (response.status, laptop.json("/health")["space"] in response.text) == (409, True)
 
 
@@ -127,38 +127,38 @@ def test_metrics_count_requests_under_a_few_labels(laptop):
     assert "made-up" not in laptop.send("/metrics").text + laptop.log.read_text()
 
 
-def test_a_switch_and_a_rollback_fail_no_request_and_the_old_release_is_dropped(laptop, nodes):
+def test_a_switch_and_a_rollback_fail_no_request_and_the_old_release_is_dropped(laptop, releases):
     (front,) = titled(laptop.process, "ucan:Front")
-    old, new = (shard_files(ucan_dist.load(laptop.uri, name)) for name in (nodes.old, nodes.new))
-    laptop.switch(nodes.old)
+    old, new = (shard_files(ucan_dist.load(laptop.uri, name)) for name in (releases.old, releases.new))
+    laptop.switch(releases.old)
     with laptop.under_load(laptop.uri) as seen:
-        laptop.switch(nodes.new)
-        wait_until(lambda: nodes.new in seen and mapped(front) & (old | new) == new)
-        laptop.switch(nodes.old)
-    assert seen == {nodes.old, nodes.new}
+        laptop.switch(releases.new)
+        wait_until(lambda: releases.new in seen and mapped(front) & (old | new) == new)
+        laptop.switch(releases.old)
+    assert seen == {releases.old, releases.new}
 
 
 @pytest.mark.parametrize("cut_short", [False, True])
 @pytest.mark.parametrize(
     "pattern", ["shards/*.faiss", "shards/*.arrow", "lookup/*", "*/alignment.s*", "blend*", "man*"]
 )
-def test_a_damaged_release_is_refused_and_the_old_one_serves_on(laptop, nodes, pattern, cut_short):
-    laptop.switch(nodes.old)
-    name = twin(laptop.uri, nodes.new)
+def test_a_damaged_release_is_refused_and_the_old_one_serves_on(laptop, releases, pattern, cut_short):
+    laptop.switch(releases.old)
+    name = twin(laptop.uri, releases.new)
     path = max(Path(laptop.output.release(name).root).glob(pattern))
     data = path.read_bytes()
     path.write_bytes(data[:-9] if cut_short else data[:-1] + bytes([data[-1] ^ 1]))
     laptop.output.move_pointer(laptop.output.pointer(), name)
     wait_until(lambda: laptop.json("/ready")["refused"] == name)
-    assert laptop.json("/search", GOOD)["release"] == nodes.old
-    assert laptop.metric("ucan_release_refused") == laptop.metric("ucan_release_info", release=nodes.old) == 1
-    laptop.output.use(nodes.old)
+    assert laptop.json("/search", GOOD)["release"] == releases.old
+    assert laptop.metric("ucan_release_refused") == laptop.metric("ucan_release_info", release=releases.old) == 1
+    laptop.output.use(releases.old)
     wait_until(lambda: laptop.json("/ready")["refused"] is None)
     shutil.rmtree(laptop.output.release(name).root)
 
 
-def test_the_files_of_the_release_in_use_may_be_cut_short_and_removed(laptop, nodes):
-    laptop.switch(name := twin(laptop.uri, nodes.new))
+def test_the_files_of_the_release_in_use_may_be_cut_short_and_removed(laptop, releases):
+    laptop.switch(name := twin(laptop.uri, releases.new))
     broken = twin(laptop.uri, name, copy=os.link)  # as a refresh shares the shards that have not changed
     for path in Path(laptop.output.release(broken).root).glob("shards/*"):
         os.truncate(path, 0)
@@ -167,7 +167,7 @@ def test_the_files_of_the_release_in_use_may_be_cut_short_and_removed(laptop, no
     wait_until(lambda: f"Release {broken} is refused" in laptop.log.read_text())
     answer = laptop.json("/search", GOOD)
     assert answer["release"] == name
-    assert_same(answer["hits"], ucan_dist.load(laptop.uri, nodes.new).search(**GOOD))
+    assert_same(answer["hits"], ucan_dist.load(laptop.uri, releases.new).search(**GOOD))
 
 
 def test_sigterm_lets_a_request_finish_and_leaves_no_process(laptop):

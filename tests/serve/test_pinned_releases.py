@@ -99,6 +99,7 @@ def test_a_pinned_release_stays_open_across_a_switch_and_is_freed_when_idle(stor
     async def test(front):
         assert await front.search(release=stored.new) == (200, stored.new)
         release = weakref.ref(front._watcher.release)
+        release().cycle = release()  # as the traceback of a failed query can make
         await front.switch(stored.old)
         assert await front.search(release=stored.new) == (200, stored.new)
         assert (front.opened, await front.metric("ucan_releases_pinned")) == ([stored.new, stored.old], 1)

@@ -16,6 +16,7 @@ from ucan_dist.cli import main
 from ucan_dist.cluster.connection import Cluster
 from ucan_dist.serve import batching, guard, watcher
 from ucan_dist.serve.metrics import exposition
+from ucan_dist.serve.proxy_bodies import ProxyBodies
 from ucan_dist.serve.routes import MAX_LARGE_WAITING
 
 
@@ -73,6 +74,33 @@ def test_a_request_past_its_deadline_gets_503_and_frees_its_room(stored, gate, m
         return late, (await front.search())[0]
 
     assert with_front(stored.folder, late_then_prompt, max_waiting=1) == (503, 200)
+
+
+def test_bodies_come_from_a_proxy_in_one_call_and_from_its_replacement_once_it_has_died():
+    proxies, calls = [], []
+
+    class Proxy:
+        def __init__(self, _name):
+            proxies.append(self)
+            self.is_dead = False
+
+        async def take_arrived(self, ids):
+            if self.is_dead:
+                raise ConnectionError
+            calls.append(ids)
+            return [[{"body": id}] if id.startswith("prompt") else [] for id in ids]
+
+        async def take_next(self, id):
+            return [] if self.is_dead or id == "gone" else [{"body": id}]
+
+    async def main():
+        bodies, ids = ProxyBodies(Proxy), ["prompt 1", "slow", "gone", "prompt 2"]
+        messages = await asyncio.gather(*(bodies.receiver("proxy", id)() for id in ids))
+        assert ([message.get("body") for message in messages], calls) == (["prompt 1", "slow", None, "prompt 2"], [ids])
+        proxies[0].is_dead = True
+        assert await bodies.receiver("proxy", "prompt 3")() == {"body": "prompt 3"}
+
+    asyncio.run(main())
 
 
 def test_a_new_front_falls_back_on_the_last_whole_release_and_takes_up_a_mended_one(stored, tmp_path, monkeypatch):

@@ -19,13 +19,13 @@ GOOD = {"id": "big-1", "within": "chicago"}
 DOWN = ("503 Slow Down", b"<Error><Code>ServiceUnavailable</Code><Message>Try later</Message></Error>")
 
 
-def local(nodes, name):
-    return ucan_dist.load(nodes.folder / "out", name)
+def local(releases, name):
+    return ucan_dist.load(releases.folder, name)
 
 
-def test_no_node_has_the_whole_release_in_memory_or_in_its_cache(spread, nodes):
+def test_no_node_has_the_whole_release_in_memory_or_in_its_cache(spread, nodes, releases):
     spread.json("/search", GOOD)
-    whole, (front,) = shard_files(local(nodes, nodes.new)), titled(nodes.process, "ucan:Front")
+    whole, (front,) = shard_files(local(releases, releases.new)), titled(nodes.process, "ucan:Front")
     in_memory = [mapped(holder) & whole for holder in titled(nodes.process, "ucan:Holder")]
     in_caches = [set(os.listdir(nodes.folder / f"cache-{number}")) & whole for number in range(2)]
     for first, second in (in_memory, in_caches):
@@ -35,8 +35,8 @@ def test_no_node_has_the_whole_release_in_memory_or_in_its_cache(spread, nodes):
     assert not mapped(front) & whole
 
 
-def test_answers_equal_pythons(spread, nodes):
-    assert_answers_as_python(spread, local(nodes, nodes.new))
+def test_answers_equal_pythons(spread, releases):
+    assert_answers_as_python(spread, local(releases, releases.new))
     response = spread.send("/search", GOOD | {"where": {"zip": "abc"}})  # which only a holder can find wrong
     assert (response.status, "int64" in response.text) == (400, True)
     assert spread.send("/search", iter([b" " * MAX_BODY_BYTES, b" "])).status == 413
@@ -68,38 +68,39 @@ def test_only_the_probes_and_the_openapi_page_go_without_the_token(spread, given
         assert not any(word in response.text for word in ("tiny", "served/out"))
 
 
-def test_a_switch_is_whole_on_all_holders_and_they_keep_the_old_release_only_while_it_is_pinned(spread, nodes):
-    holders, dropped = titled(nodes.process, "ucan:Holder"), shard_files(local(nodes, nodes.new))
-    with spread.under_load(nodes.folder / "out") as seen:
-        spread.switch(nodes.old)
-    assert seen == {nodes.old, nodes.new}
-    answer = spread.json("/search", GOOD | {"release": nodes.new})
-    assert answer["release"] == nodes.new
-    assert_same(answer["hits"], local(nodes, nodes.new).search(**GOOD))
+def test_a_switch_is_whole_on_all_holders_which_keep_the_old_release_only_for_a_pin(spread, nodes, releases):
+    holders = titled(nodes.process, "ucan:Holder")
+    dropped = shard_files(local(releases, releases.new)) - shard_files(local(releases, releases.old))
+    with spread.under_load(releases.folder) as seen:
+        spread.switch(releases.old)
+    assert seen == {releases.old, releases.new}
+    answer = spread.json("/search", GOOD | {"release": releases.new})
+    assert answer["release"] == releases.new
+    assert_same(answer["hits"], local(releases, releases.new).search(**GOOD))
     wait_until(lambda: not any(mapped(holder) & dropped for holder in holders))
 
 
-def test_damage_that_one_holder_finds_is_refused_and_a_holder_that_dies_comes_back(spread, nodes):
-    spread.switch(nodes.old)
-    folder, manifest = spread.output.open(nodes.new)
+def test_damage_that_one_holder_finds_is_refused_and_a_holder_that_dies_comes_back(spread, nodes, releases):
+    spread.switch(releases.old)
+    folder, manifest = spread.output.open(releases.new)
     name = manifest.shards["tiny"][0].index_file
     folder.write(name, folder.read(name)[::-1])
     for path in nodes.folder.glob(f"cache-*/{manifest.files[name].checksum}.ucan"):
         path.unlink()
-    with spread.under_load(nodes.folder / "out") as seen:
-        spread.output.use(nodes.new)
-        wait_until(lambda: spread.json("/health")["refused"] == nodes.new)
+    with spread.under_load(releases.folder) as seen:
+        spread.output.use(releases.new)
+        wait_until(lambda: spread.json("/health")["refused"] == releases.new)
         (holder,) = titled(nodes.process, "ucan:Holder1")
         holder.kill()
         wait_until(lambda: spread.send("/ready").status == 503)
         wait_until(lambda: spread.send("/ready").status == 200)
-    assert seen == {nodes.old}
+    assert seen == {releases.old}
     assert f"{name} does not match its checksum" in spread.log.read_text()
-    spread.output.use(nodes.old)
+    spread.output.use(releases.old)
 
 
-def test_it_serves_on_while_the_store_is_down(spread, nodes):
-    with spread.under_load(nodes.folder / "out"):
+def test_it_serves_on_while_the_store_is_down(spread, nodes, releases):
+    with spread.under_load(releases.folder):
         nodes.store.before = lambda *_: DOWN
         try:
             wait_until(lambda: not spread.json("/ready")["store_reachable"])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from served import assert_same
-from serving_cluster import cities
+from served_releases import cities
 
 from ucan_dist.data.arrow_vectors import vector_matrix
 
@@ -59,6 +59,4 @@ def assert_answers_as_python(service, release):
     for served, vector in zip(hits("/search/batch", {"vectors": VECTORS, **rest}), VECTORS, strict=True):
         assert_same(served, release.search_vector(vector, **rest))
     query = {"vectors": VECTORS, "domains": ["big", "big", "chicago"]}
-    np.testing.assert_allclose(
-        service.json("/transform", query)["vectors"], release.alignment.transform(**query), 0, 1e-6
-    )
+    np.testing.assert_allclose(service.json("/transform", query)["vectors"], release.align_vectors(**query), 0, 1e-6)

@@ -13,8 +13,10 @@ from ucan_dist.release.output import Output
 from ucan_dist.release.workspace import Workspace
 
 
-def built_release(folder, table, vectors, keep=(), display=(), weight=None, failed=(), ranking="cosine", **index):
-    """`table` has `id`, `domain` and the stored columns. The release has no maps and no aligned files."""
+def built_release(
+    folder, table, vectors, keep=(), display=(), weight=None, failed=(), ranking="cosine", alignment=None, **index
+):
+    """`table` has `id`, `domain` and the stored columns. The release has no aligned files, and by default no maps."""
     output, settings, table = Output(str(folder)), Index(**index), table.combine_chunks()
     name, shards, verdicts = output.new_name(), {}, {}
     files = {"lookup/keys.u64": np.sort(row_keys(table["id"].chunk(0), table["domain"].chunk(0))).tobytes()}
@@ -27,7 +29,9 @@ def built_release(folder, table, vectors, keep=(), display=(), weight=None, fail
             shard, written = build_shard(f"shard-{number}-{part}", *arguments, display=display)
             shards.setdefault(domain, []).append(shard)
             files |= written
-    files |= {REPORT: report_of(name, **verdicts).model_dump_json().encode(), DESCRIPTION: b"", WEIGHTS: b""}
+    report = report_of(name, **verdicts).model_copy(update={"dimension": vectors.shape[1]})
+    description, weights = alignment.to_files() if alignment else (b"", b"")
+    files |= {REPORT: report.model_dump_json().encode(), DESCRIPTION: description, WEIGHTS: weights}
     Manifest(
         name=name,
         settings={"columns": {"weight": weight}, "keep": list(keep), "display": list(display)},

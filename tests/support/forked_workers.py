@@ -15,13 +15,13 @@ NODE_OPTIONS = {"setup_worker_path": fork_launcher.__file__, "no_monitor": True,
 
 
 @contextlib.contextmanager
-def forked_workers(*libraries):
+def forked_workers(*libraries, whole_package=True):
     """Run a fork server for the nodes that are added in the block, and yield it. It also imports `libraries`."""
     modules = [module.name for module in pkgutil.walk_packages(ucan_dist.__path__, "ucan_dist.")]
     modules.remove("ucan_dist.__main__")
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
-        fork_server(Path(folder), [*libraries, *modules], {}) as server,
+        fork_server(Path(folder), [*libraries, *(modules if whole_package else ())], {}) as server,
         environment(server.node_variables()),
     ):
         yield server

@@ -4,8 +4,7 @@
   unable to start Ray, in its own process or in another.
 - The tests that use the shared cluster run first. A process then shuts that cluster down, so it cannot disturb the
   tests that start a Ray of their own.
-- With pytest-xdist, each process has its own shared cluster and is handed a file's tests together. All tests of the
-  service go to one process, since their cluster takes long to start.
+- With pytest-xdist, each process has its own shared cluster and is handed a file's tests together.
 """
 
 import contextlib
@@ -15,7 +14,7 @@ import pytest
 
 pytest.register_assert_rewrite("asked", "pipeline_support", "served")
 
-RAY_FIXTURES = ("cluster", "nodes", "embedded_runs")
+RAY_FIXTURES = ("cluster", "nodes", "laptop", "embedded_runs")
 NO_RAY_FOLDER = "/dev/null/this-test-starts-Ray-but-lacks-the-ray-marker"
 """Ray cannot start without a temporary folder. This one cannot be created, and the error shows its name."""
 SHARED_CLUSTER = pytest.StashKey[contextlib.ExitStack]()
@@ -35,7 +34,7 @@ def pytest_collection_modifyitems(items):
         if fixture:
             item.add_marker("ray")
         # A file's tests on the shared cluster are a group of their own, so that all of these come before any others.
-        group = {"nodes": "service", "cluster": f"{item.path.stem}-cluster"}.get(fixture, item.path.stem)
+        group = f"{item.path.stem}-cluster" if fixture == "cluster" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     yield
     # The tests without Ray come last, since they are short and even out the processes' loads.

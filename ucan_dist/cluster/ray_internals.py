@@ -11,6 +11,7 @@ import importlib
 import pickle
 import runpy
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -378,3 +379,42 @@ def keep_replica_on_node_address() -> None:
 
     address = build_address(ray.util.get_node_ip_address(), 0)
     replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
+
+
+class ServeProxy:
+    """One of Serve's proxies, from which a replica takes the ASGI messages that hold its requests' bodies."""
+
+    def __init__(self, name: str) -> None:
+        import ray
+        from ray.serve._private.constants import SERVE_NAMESPACE
+
+        self._actor = ray.get_actor(name, namespace=SERVE_NAMESPACE)
+
+    async def take_arrived(self, request_ids: list[str]) -> list[list[Any]]:
+        """Return the messages that have arrived for each of many requests, in one call that waits for none of them."""
+
+        def take(proxy: Any, ids: list[str]) -> list[list[Any]]:  # local, as the proxy may lack this package
+            queues = proxy.http_proxy.asgi_receive_queues
+            return [queues[id].get_messages_nowait() if id in queues else [] for id in ids]
+
+        return await self._actor.__ray_call__.remote(take, request_ids)
+
+    async def take_next(self, request_id: str) -> list[Any]:
+        """Wait for a request's next messages, and return them. There are none if the proxy has ended the request."""
+        request = types.SimpleNamespace(internal_request_id=request_id, request_id=request_id)
+        try:
+            return pickle.loads(await self._actor.receive_asgi_messages.remote(request))
+        except KeyError:
+            return []
+
+
+def replace_proxy_receive(make_receive: Callable[[str, str], Any]) -> None:
+    """Give each proxied request in this replica the ASGI `receive` that `make_receive(proxy name, request id)` returns.
+
+    Serve's own looks the proxy up and calls it twice for every request, the second time only to learn that the request
+    has ended. Those calls cost more than a search does, and no setting avoids them.
+    """
+    from ray.serve._private import common, replica
+
+    common.StreamingHTTPRequest.receive_asgi_messages = property(lambda request: request._proxy_actor_name)
+    replica.ASGIReceiveProxy = lambda _, metadata, proxy: make_receive(proxy, metadata.internal_request_id)

@@ -3,6 +3,7 @@
 With `UCAN_TOKEN` set, requests must carry it as a bearer token. Without it, the service is for this machine only.
 """
 
+import functools
 import hmac
 import ipaddress
 import os
@@ -78,11 +79,15 @@ def check_local(headers: Mapping[bytes, bytes]) -> None:
     gives away DNS rebinding, in which a site points its own name at 127.0.0.1.
     """
     host = headers.get(b"host", b"localhost").decode("latin-1")
-    try:
-        is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        is_local = False
-    if not is_local:
+    if not _names_loopback(host):
         raise HTTPError(403, f"Without {TOKEN_VARIABLE}, the Host header must be localhost or a loopback address.")
     if b"origin" in headers and headers[b"origin"].decode("latin-1").partition("://")[2] != host:
         raise HTTPError(403, f"Without {TOKEN_VARIABLE}, the service refuses requests from the pages of other sites.")
+
+
+@functools.lru_cache(16)  # A service goes by few names, and parsing one is a fifth of a front's own work on a request.
+def _names_loopback(host_header: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
+    except ValueError:
+        return False

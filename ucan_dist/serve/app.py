@@ -16,12 +16,15 @@ HOLDER_CONCURRENCY = 64
 SPARE_FRONT_CONCURRENCY = 16
 """How many requests Serve lets into a full front, so that the front can send a 429 at once and answer health checks."""
 
+LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
+"""A log line for each request costs throughput. At level INFO, Serve still makes the record and then drops it."""
+
 _COMMON_OPTIONS = {
-    "logging_config": {"enable_access_log": False},  # a log line for each request costs throughput
+    "logging_config": LOGGING,
     "health_check_period_s": 1,  # so that a dead replica is replaced while queries are still waiting for it
     "graceful_shutdown_wait_loop_s": 0.1,  # a replica that is stopping waits at least this long
 }
-_SINGLE_EVENT_LOOP = {
+SINGLE_EVENT_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
@@ -62,4 +65,4 @@ def build(args: Settings | Mapping[str, Any]) -> serve.Application:
 def _runtime_env() -> dict[str, Any]:
     """Return the job's runtime environment with the replicas' variables added. Serve would not merge the two."""
     inherited = ray.get_runtime_context().runtime_env if ray.is_initialized() else {}
-    return {**inherited, "env_vars": _SINGLE_EVENT_LOOP | inherited.get("env_vars", {})}
+    return {**inherited, "env_vars": SINGLE_EVENT_LOOP | inherited.get("env_vars", {})}

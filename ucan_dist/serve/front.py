@@ -17,6 +17,7 @@ from ucan_dist.serve.connection import http_server
 from ucan_dist.serve.held_back import HeldBack
 from ucan_dist.serve.metrics import Metrics, exposition
 from ucan_dist.serve.pins import PinnedReleases
+from ucan_dist.serve.proxy_bodies import ProxyBodies
 from ucan_dist.serve.refusal_log import RefusalLog
 from ucan_dist.serve.routes import create_app
 from ucan_dist.serve.schemas import ServiceState
@@ -36,6 +37,7 @@ class Front:
 
     async def __init__(self, settings: Settings, holders: Sequence[DeploymentHandle], token_required: bool) -> None:  # type: ignore[misc]
         ray_internals.keep_replica_on_node_address()
+        ray_internals.replace_proxy_receive(ProxyBodies().receiver)
         host, port = ray_internals.serve_http_address()
         access.check_address(host)
         if token_required and not access.token():

@@ -1,6 +1,7 @@
 """The holder: a Serve replica that keeps one part of a release's shards in memory, and searches them for the fronts."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -87,9 +88,10 @@ class Holder:
         for name in releases:
             self._start_opening(name)
         in_use = {name for beat in self._heartbeats.values() for name in beat.releases}
-        for name, opening in list(self._releases.items()):
-            if name not in in_use and opening.done() and now - self._last_used[name] > IDLE_SECONDS:
+        for name in self._releases.keys() - in_use:
+            if self._releases[name].done() and now - self._last_used[name] > IDLE_SECONDS:
                 del self._releases[name], self._last_used[name]
+                gc.collect()  # The traceback of a failed query can hold the shards in a reference cycle.
         return {name for name, opening in self._releases.items() if opening.done() and not opening.result().error}
 
     async def _call(self, name: str, method: Callable[..., Any], *arguments: Any) -> Outcome:

@@ -1,6 +1,8 @@
 """Picks the release that answers a request, and keeps open the few releases that callers have pinned."""
 
 import asyncio
+import contextlib
+import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -30,7 +32,7 @@ class _Pin:
 
 
 class PinnedReleases:
-    """Answers the question of which release a request gets: the one in use, or the one that it pins.
+    """Chooses the release for each request: the one in use, or the one that it pins.
 
     Beside the release in use, at most `settings.max_pinned` are open. Each is closed `settings.pin_seconds` after its
     last request, and opened again if another comes. Only a release that has been current can be pinned, so callers
@@ -74,8 +76,12 @@ class PinnedReleases:
         """Until cancelled, close the releases that are idle, over the limit, or no longer in the output."""
         checking: asyncio.Task[None] | None = None
         while True:
+            were_open = self._open_names()
             await asyncio.sleep(self._settings.poll_seconds)
+            were_open |= self._open_names()
             self.close_surplus()
+            if were_open - self._open_names():
+                gc.collect()  # The traceback of a failed query can hold a closed release in a reference cycle.
             if checking is None or checking.done():  # It is not awaited, since a store that is down holds it up.
                 checking = asyncio.create_task(self.check_output())
 
@@ -94,6 +100,12 @@ class PinnedReleases:
                     self._pins.pop(name, None)
             except Exception:  # The watcher reports that the store is down.
                 return
+
+    def _open_names(self) -> set[str]:
+        """Return the names of all the open releases. There is none until the watcher has found a usable one."""
+        with contextlib.suppress(HTTPError):
+            return {self._in_use().name, *self._pins}
+        return set()
 
     async def _wait_for(self, name: str) -> Release:
         """Return a release that is not open yet. All the requests that pin it wait for the same opening."""
