@@ -10,6 +10,8 @@ import pytest
 from paths import FORMAT1
 
 from ucan_dist.data.arrow_vectors import vector_column
+from ucan_dist.data.row_ranges import RowRange
+from ucan_dist.release import aligned
 from ucan_dist.release.aligned import AlignedReader, to_parquet
 from ucan_dist.release.manifest import MANIFEST, Stamp, read_manifest
 from ucan_dist.release.output import Output
@@ -124,3 +126,21 @@ def test_a_large_file_is_checked_block_by_block(place, monkeypatch):
         folder.write("file", data)
         faults.append(stamp.fault(folder, "file"))
     assert faults == ["is missing", "has the wrong size", "does not match its checksum", None]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_vectors_read_from_their_pages_are_those_that_pyarrow_reads(tmp_path, monkeypatch, dtype):
+    matrix = np.random.default_rng(0).normal(size=(25_003, 33)).astype(dtype)
+    table = pa.table({"id": np.arange(len(matrix)).astype(str), "vector": vector_column(matrix)})
+    table = table.cast(table.schema.set(1, table.field("vector").with_nullable(False)))
+    task = Task(Folder.at(str(tmp_path)), "task")
+    task.write("a.parquet", to_parquet(table, {"large": 25_000, "small": 3})[0])
+    reader, whole = (
+        AlignedReader(task.folder, task.files),
+        [RowRange("a.parquet", 0, 0, 25_000), RowRange("a.parquet", 1, 0, 3)],
+    )
+    np.testing.assert_array_equal(reader.read([whole[0].slice(7, 100)])[1], matrix[7:107])
+    monkeypatch.delattr(aligned, "split_vectors")  # Only pyarrow's reading needs it.
+    rows, vectors = reader.read(whole)
+    np.testing.assert_array_equal(vectors, matrix)
+    assert rows.equals(table.drop_columns("vector"))

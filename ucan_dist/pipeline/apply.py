@@ -15,10 +15,11 @@ from ucan_dist.data.reader import Reader
 from ucan_dist.data.row_ranges import RowRange
 from ucan_dist.data.rows import Rows
 from ucan_dist.data.sampling import SampledRows
+from ucan_dist.pipeline.gather import gather_frames
 from ucan_dist.pipeline.input_pass import InputPass, PartSummary
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.mapping import map_rows
-from ucan_dist.pipeline.part_sample import SamplePlan, SampleRange, sample_batch, sample_file, write_sample
+from ucan_dist.pipeline.part_sample import SampleBucket, SamplePlan, sample_batch, sample_file, write_sample
 from ucan_dist.pipeline.rejections import Rejections
 from ucan_dist.pipeline.scan import ScanStats
 from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
@@ -37,10 +38,12 @@ class Applied:
 
     groups: dict[str, list[RowRange]]
     """Each domain's row groups in the aligned files."""
+    files: list[str]
+    """The aligned files, in the order in which every domain has its row groups."""
     rejections: Rejections
     labelled: dict[str, dict[str, int]]
     """How many rows have a value, by domain and kept column."""
-    samples: dict[int, list[SampleRange]]
+    samples: dict[int, SampleBucket]
     """Where the parts' samples are, by bucket."""
     piece_files: list[str]
     """The input file of each piece of all parts."""
@@ -84,14 +87,18 @@ def apply(
     groups = row_groups(result["files"] for result in results.values())
     rows = {domain: sum(row_range.rows for row_range in ranges) for domain, ranges in groups.items()}
     labelled = {domain: dict.fromkeys(config.keep, count) for domain, count in rows.items()}
-    samples, piece_files = defaultdict(list), list[str]()
+    spans, first_pieces, piece_files = defaultdict(list), defaultdict(list), list[str]()
     for key, result in results.items():
         for domain, column, count in result["unlabelled"]:
             labelled[domain][column] -= count
         for bucket, start, stop in result["sample"]:
-            samples[bucket].append(SampleRange(sample_file(key), start, stop, len(piece_files)))
+            spans[bucket].append((sample_file(key), start, stop))
+            first_pieces[bucket].append(len(piece_files))
         piece_files += [piece.file.name for piece in tasks[key].part.pieces]
-    return Applied(groups, rejections, labelled, dict(samples), piece_files)
+    gathered = gather_frames(job, spans, [sample_file(key) for key, result in results.items() if result["sample"]])
+    samples = {bucket: SampleBucket(gathered[bucket], first_pieces[bucket]) for bucket in spans}
+    files = [file for result in results.values() for file in result["files"]]
+    return Applied(groups, files, rejections, labelled, samples, piece_files)
 
 
 class _AlignedBatch(NamedTuple):

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-from ucan_dist.cluster.spread import map_with_tasks
 from ucan_dist.evaluate.between_plan import HeldOutRows, choose_sources
 from ucan_dist.pipeline.check_records import CheckedDomain
-from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.part_sample import SamplePlan
 from ucan_dist.records import BetweenSources
 
@@ -16,18 +14,13 @@ def compared_sources(plan: SamplePlan) -> list[str]:
     return choose_sources(labelled) if plan.keep else []
 
 
-def between_sources(job: Job, plan: SamplePlan, checked: Mapping[str, CheckedDomain]) -> BetweenSources | None:
-    """Return the gain of searches between the sources, or None if fewer than two have labelled test rows."""
-    rows = {
-        name: held_out for name in compared_sources(plan) if name in checked and (held_out := checked[name].held_out)
-    }
-    if len(rows) < 2:
-        return None
-    ((_, result),) = map_with_tasks(job.cluster, _score, [(rows, len(checked) - 1)])
-    return result
+def held_out_of_sources(plan: SamplePlan, checked: Mapping[str, CheckedDomain]) -> dict[str, HeldOutRows]:
+    """Return the labelled test rows of the sources between which searches are scored."""
+    return {name: rows for name in compared_sources(plan) if name in checked and (rows := checked[name].held_out)}
 
 
-def _score(item: tuple[Mapping[str, HeldOutRows], int]) -> BetweenSources | None:
+def between_sources(rows: Mapping[str, HeldOutRows], source_count: int) -> BetweenSources | None:
+    """Return the gain of searches between two or more sources. It runs in a worker."""
     from ucan_dist.evaluate.between import score_between_sources  # It brings in torch.
 
-    return score_between_sources(*item)
+    return score_between_sources(rows, source_count)

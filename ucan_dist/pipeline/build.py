@@ -63,7 +63,7 @@ def build_release(request: Request, job: Job, name: str, fresh: bool) -> None:
         placed = placed.with_calibration_queries(checked.calibration_queries)
     ranking = alignment.ranking if config.index.ranking == "auto" else config.index.ranking
     with progress.stage("index"):
-        shards = build_shards(job, applied.groups, alignment, placed, ranking, request.current)
+        shards = build_shards(job, applied, alignment, placed, ranking, request.current)
     back_test = None
     if request.visits:
         from ucan_dist.pipeline.visits import learn_from_visits  # it brings in SciPy

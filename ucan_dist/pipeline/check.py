@@ -2,10 +2,11 @@
 
 import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from ucan_dist.data.reference_rows import ReferenceRows
 from ucan_dist.errors import InputError
 from ucan_dist.evaluate.drift import Familiarity, sign_of_another_model
 from ucan_dist.pipeline.apply import Applied
-from ucan_dist.pipeline.between import between_sources
+from ucan_dist.pipeline.between import between_sources, held_out_of_sources
 from ucan_dist.pipeline.check_records import CheckedDomain, CheckPlan, EarlierRows
 from ucan_dist.pipeline.job import Job
-from ucan_dist.pipeline.part_sample import TARGET_BUCKET, SamplePlan, SampleRange, read_samples
+from ucan_dist.pipeline.part_sample import TARGET_BUCKET, SampleBucket, SamplePlan, read_samples
 from ucan_dist.pipeline.request import Request
 from ucan_dist.pipeline.space import ChosenMaps
 from ucan_dist.pipeline.stored import PlacedAlignment
@@ -106,13 +107,18 @@ def check(
     files = {REFERENCE: reference_file({name: domain.vectors.reference for name, domain in found.items()})}
     anchors = {name: domain.anchors for name, domain in found.items()}
     files[ANCHORS] = AnchorFile(anchors, [part.key for part in job.survey.parts], chosen.pairs).to_bytes()
+    calls: dict[str, Callable[[], Any]] = {}  # Each needs all the domains, and they run side by side.
     if chosen.needs_test and plan.target in found:
-        to_draw = (plot_samples, alignment.trials(), reports)
-        ((_, files[PLOT_DATA]),) = map_with_tasks(job.cluster, _draw, [to_draw], name="ucan-plot")
+        calls[PLOT_DATA] = functools.partial(_draw, plot_samples, alignment.trials(), reports)
+    if len(held_out := held_out_of_sources(plan, found)) >= 2:
+        calls["between"] = functools.partial(between_sources, held_out, len(found) - 1)
+    finished = map_with_tasks(job.cluster, operator.call, list(calls.values()), name="ucan-compare")
+    outcomes = {list(calls)[position]: outcome for position, outcome in finished}
+    between = outcomes.pop("between", None)
     compared = sum(domain.vectors.change is not None for domain in found.values())
     job.progress.summary = f"{len(found):,} domains" + bool(compared) * f", {compared:,} against the current release"
     calibration_queries = {name: domain.calibration_queries for name, domain in found.items()}
-    return Checked(reports, files, calibration_queries, between_sources(job, plan, found))
+    return Checked(reports, files | outcomes, calibration_queries, between)
 
 
 def _earlier_rows(references: References, chosen: ChosenMaps, reused: bool, name: str) -> EarlierRows:
@@ -133,16 +139,16 @@ def _earlier_rows(references: References, chosen: ChosenMaps, reused: bool, name
 class _CheckTask:
     """The samples that one task reads, and the domains that it checks."""
 
-    ranges: list[list[SampleRange]]
-    """The byte ranges of the target's bucket, and of each bucket to check."""
+    buckets: list[SampleBucket]
+    """The target's bucket, and each bucket to check."""
     domains: dict[str, EarlierRows]
 
 
 def _divide(
-    samples: Mapping[int, list[SampleRange]], earlier: Mapping[str, EarlierRows], plan: SamplePlan, cpus: int
+    samples: Mapping[int, SampleBucket], earlier: Mapping[str, EarlierRows], plan: SamplePlan, cpus: int
 ) -> list[_CheckTask]:
     """Share the buckets evenly among tasks. Each prepares the target, so there are no more than CPUs or memory need."""
-    sizes = {bucket: sum(span.stop - span.start for span in ranges) for bucket, ranges in samples.items()}
+    sizes = {bucket: sum(stop - start for _, start, stop in own.spans) for bucket, own in samples.items()}
     count = min(len(sizes), max(cpus, math.ceil(sum(sizes.values()) / TASK_BYTES)))
     shares: list[list[int]] = [[] for _ in range(count)]
     for bucket in sorted(sizes, key=lambda bucket: -sizes[bucket]):
@@ -165,18 +171,19 @@ def _check_buckets(
     from ucan_dist.pipeline.check_task import check_domains
 
     samples = {
-        name: rows for ranges in task.ranges for name, rows in read_samples(folder, ranges, plan.sampling).items()
+        name: rows for bucket in task.buckets for name, rows in read_samples(folder, bucket, plan.sampling).items()
     }
     domains, plot_samples = check_domains(samples, task.domains, placed.alignment(), plan)
     return domains, bytes(pack(plot_samples))
 
 
-def _draw(item: tuple[Sequence[bytes], Mapping[str, list[TrialScores]], Mapping[str, DomainReport]]) -> bytes:
+def _draw(
+    packed: Sequence[bytes], trials: Mapping[str, list[TrialScores]], reports: Mapping[str, DomainReport]
+) -> bytes:
     """Return the report page's plot data as JSON, from the packed plot samples of all tasks."""
     from ucan_dist.pipeline.artifacts import unpack
     from ucan_dist.report.projection import build_plot_data
 
-    packed, trials, reports = item
     plot_samples = {name: sample for data in packed for name, sample in unpack(data).items()}
     ordered = {name: plot_samples[name] for name in reports if name in plot_samples}
     return build_plot_data(ordered, trials, reports).model_dump_json().encode()

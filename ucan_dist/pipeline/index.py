@@ -7,16 +7,26 @@ from typing import Any, NamedTuple
 
 from ucan_dist.cluster.gpu_pool import GpuClient
 from ucan_dist.config import Index
-from ucan_dist.data.row_ranges import RowRange
+from ucan_dist.data.row_ranges import RowRange, count_rows
 from ucan_dist.index.plan import ShardPlan, plan_shards
 from ucan_dist.index.shard import Shard
+from ucan_dist.pipeline.apply import Applied
+from ucan_dist.pipeline.gather import gather
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.stored import PlacedAlignment, StoredAlignment
 from ucan_dist.records import Ranking
-from ucan_dist.release.aligned import AlignedReader, source_checksums, unchanged_ranges
+from ucan_dist.release.aligned import (
+    AlignedReader,
+    join_rows,
+    row_frames,
+    source_checksums,
+    split_vectors,
+    unchanged_ranges,
+)
 from ucan_dist.release.manifest import Manifest, Stamp
 from ucan_dist.release.workspace import Task
 from ucan_dist.storage.folder import Folder
+from ucan_dist.storage.frames import Span, read_tables
 from ucan_dist.storage.hashing import fingerprint
 
 FileStamps = tuple[tuple[str, Stamp], ...]
@@ -28,17 +38,19 @@ class _ShardRows(NamedTuple):
 
     domain: str
     ranges: Sequence[RowRange]
+    gathered: Sequence[Span] = ()
+    """Where the same rows are in the work folder, if they were gathered there."""
 
 
 def build_shards(
     job: Job,
-    row_groups: Mapping[str, list[RowRange]],
+    applied: Applied,
     alignment: StoredAlignment,
     placed: PlacedAlignment,
     ranking: Ranking,
     previous: Manifest | None,
 ) -> dict[str, list[Shard]]:
-    """Return each domain's shards, given its `row_groups` in the aligned files, and build those that are new.
+    """Return each domain's shards, and build those that are new.
 
     A shard of the `previous` release is kept while most of its rows remain, with the others marked as gone.
     """
@@ -46,18 +58,22 @@ def build_shards(
     # With CSLS, a shard's hub penalties depend on the other domains' maps too.
     settings_key = fingerprint(settings.model_dump(), csls and alignment.fingerprint, *display)
     previous_shards = previous.shards if previous else {}
-    files = sorted({row_range.file for ranges in row_groups.values() for row_range in ranges})
-    stamps = job.workspace.stamps(files)
+    stamps, max_rows = job.workspace.stamps(applied.files), settings.rows_per_shard(alignment.dimension)
     plans = {
-        domain: _plan_domain(job, ranges, previous_shards.get(domain, []), settings_key, stamps)
-        for domain, ranges in row_groups.items()
+        domain: _plan_domain(job, ranges, previous_shards.get(domain, []), settings_key, stamps, max_rows)
+        for domain, ranges in applied.groups.items()
     }
     largest_first = sorted(  # so that no large shard is left to the end
         ((name, domain, plan) for domain, domain_plans in plans.items() for name, plan in domain_plans.items()),
         key=lambda entry: -entry[2].rows,
     )
     tasks = {name: _ShardRows(domain, plan.ranges) for name, domain, plan in largest_first}
-    num_kept = len(tasks) - len(job.unfinished(tasks))
+    to_build = {name: rows.ranges for name, rows in job.unfinished(tasks).items()}
+    num_kept = len(tasks) - len(to_build)
+    row_bytes = sum(stamp.size for stamp in stamps.values()) / sum(map(count_rows, applied.groups.values()))
+    needed_bytes = round(row_bytes * sum(map(count_rows, to_build.values())))
+    for name, spans in gather(job, to_build, applied.files, needed_bytes, row_frames).items():
+        tasks[name] = tasks[name]._replace(gathered=spans)
 
     gpus = job.cluster.gpu_pool.client()
     builder = _ShardBuilder(placed, tuple(stamps.items()), settings, csls, display, settings_key, gpus)
@@ -73,10 +89,15 @@ def build_shards(
 
 
 def _plan_domain(
-    job: Job, row_groups: Sequence[RowRange], previous: Sequence[Shard], settings_key: str, stamps: Mapping[str, Stamp]
+    job: Job,
+    row_groups: Sequence[RowRange],
+    previous: Sequence[Shard],
+    settings_key: str,
+    stamps: Mapping[str, Stamp],
+    max_rows: int,
 ) -> dict[str, ShardPlan]:
     """Return the plans of one domain's shards by name, and bring in the files of the `previous` shards that stay."""
-    workspace, max_rows, cached = job.workspace, job.config.index.shard_rows, job.workspace.cached_tasks
+    workspace, cached = job.workspace, job.workspace.cached_tasks
     results = {shard.name: cached[shard.name][1].result for shard in previous if shard.name in cached}
     reusable = {
         name: unchanged_ranges(result, stamps) for name, result in results.items() if result["recipe"] == settings_key
@@ -107,7 +128,11 @@ class _ShardBuilder:
         """Build one shard and write its files. Return the task's result, whose keys are part of the release format."""
         from ucan_dist.index.build import build_shard  # It imports torch, which the driver can often do without.
 
-        table, vectors = _aligned_reader(self.placed.uri, self.stamps).read(rows.ranges)
+        if rows.gathered:
+            tables = read_tables(task.folder, rows.gathered)
+            table, vectors = join_rows(map(split_vectors, tables), count_rows(rows.ranges))
+        else:
+            table, vectors = _aligned_reader(self.placed.uri, self.stamps).read(rows.ranges)
         queries = self.placed.calibration_queries(rows.domain)
         shard, files = build_shard(
             task.key, table, vectors, queries, self.settings, self.csls, self.gpus.run, self.display

@@ -20,7 +20,7 @@ from ucan_dist.data.sampling import SampledRows, Tally, has_label, is_sampled, p
 from ucan_dist.release.manifest import SAMPLES
 from ucan_dist.release.workspace import Task
 from ucan_dist.storage.folder import Folder
-from ucan_dist.storage.frames import read_tables, table_frame
+from ucan_dist.storage.frames import Span, read_tables, table_frame
 from ucan_dist.storage.hashing import hash_strings, scramble
 
 SAMPLED_ROWS = 200_000
@@ -34,14 +34,12 @@ BUCKETS = 32
 TARGET_BUCKET = -1
 
 
-class SampleRange(NamedTuple):
-    """The bytes of one bucket in one part's sample."""
+class SampleBucket(NamedTuple):
+    """Where one bucket of all parts' samples is stored, as one frame from each part that has rows in it."""
 
-    file: str
-    start: int
-    stop: int
-    first_piece: int
-    """How many pieces of input files the earlier parts have."""
+    spans: list[Span]
+    first_pieces: list[int]
+    """For each frame, how many pieces of input files the earlier parts have."""
 
 
 @dataclass(frozen=True)
@@ -170,10 +168,10 @@ class DomainSample:
         )
 
 
-def read_samples(folder: Folder, ranges: Sequence[SampleRange], plan: SamplePlan) -> dict[str, DomainSample]:
-    """Return the sample of each domain in one bucket, from that bucket's range in every part."""
-    tables = read_tables(folder, [(span.file, span.start, span.stop) for span in ranges])
-    pieces = [table["piece"].to_numpy() + span.first_piece for table, span in zip(tables, ranges, strict=True)]
+def read_samples(folder: Folder, bucket: SampleBucket, plan: SamplePlan) -> dict[str, DomainSample]:
+    """Return the sample of each domain in one bucket."""
+    tables = read_tables(folder, bucket.spans)
+    pieces = [table["piece"].to_numpy() + first for table, first in zip(tables, bucket.first_pieces, strict=True)]
     table, all_pieces = pa.concat_tables(tables).combine_chunks(), np.concatenate(pieces)
     keys, vectors, groups = table["key"].to_numpy(), vector_matrix(table["vector"]), group_rows(plain(table["domain"]))
     kept = {name: plain(table[f"keep:{name}"]) for name in plan.keep}

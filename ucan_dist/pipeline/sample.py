@@ -18,17 +18,15 @@ from ucan_dist.data.links import Links, SplitLinks
 from ucan_dist.data.reader import Reader
 from ucan_dist.data.rows import Rows
 from ucan_dist.data.sampling import SampledRows, Tally, is_sampled
+from ucan_dist.pipeline.gather import gather_frames
 from ucan_dist.pipeline.input_pass import InputPass, PartSummary
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.rejections import Rejections
 from ucan_dist.pipeline.scan import ScanStats, sampling_terms
 from ucan_dist.release.workspace import WORK, Task
 from ucan_dist.storage.folder import Folder
-from ucan_dist.storage.frames import read_tables, table_frame
+from ucan_dist.storage.frames import Span, read_tables, table_frame
 from ucan_dist.storage.hashing import checksum, fingerprint
-
-Span = tuple[str, int, int]
-"""A file's name, and the start and stop of a range of its bytes."""
 
 
 @dataclass(frozen=True)
@@ -109,9 +107,10 @@ def draw_samples(job: Job, scan_stats: ScanStats, domains: Sequence[str]) -> Sam
         name: fingerprint(name, sizes[name], add_digests(digests[name]), settings, link_digests.get(name))
         for name in spans
     }
-    return Samples(
-        job.folder, config.keep, dict(spans), keys, dict(sizes), {name: anchor_spans[name] for name in spans}, links
-    )
+    wanted = {(name, kind): own[name] for name in spans for kind, own in (("rows", spans), ("anchors", anchor_spans))}
+    found = gather_frames(job, wanted, list(map(_sample_file, results)))
+    own_spans, own_anchor_spans = ({name: found[name, kind] for name in spans} for kind in ("rows", "anchors"))
+    return Samples(job.folder, config.keep, own_spans, keys, dict(sizes), own_anchor_spans, links)
 
 
 class _SampledBatch(NamedTuple):

@@ -16,12 +16,13 @@ from ucan_dist.data.links import SplitLinks
 from ucan_dist.data.plan import Part
 from ucan_dist.data.reader import Reader, Rows
 from ucan_dist.data.sampling import Tally, has_label, priorities, tally
+from ucan_dist.pipeline.gather import gather_frames
 from ucan_dist.pipeline.input_pass import Drop, InputPass, PartSummary, PartToRead
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.rejections import Rejections
 from ucan_dist.pipeline.repeats import keys_file, resolve_repeats
 from ucan_dist.release.workspace import Task
-from ucan_dist.storage.frames import frame, read_frames
+from ucan_dist.storage.frames import Span, frame, read_frames
 from ucan_dist.storage.hashing import fingerprint
 
 
@@ -72,7 +73,9 @@ def scan(job: Job) -> ScanStats:
     for note in na_notes(rejections.kept_na) + spelling_notes(tallies):
         job.progress.note(note)
 
-    repeat_counts = job.finish(_merge_keys, _bucket_spans(results, keys.bucket_count(rejections.read)))
+    buckets = _bucket_spans(results, keys.bucket_count(rejections.read))
+    gathered = gather_frames(job, job.unfinished(buckets), list(map(keys_file, results)))
+    repeat_counts = job.finish(_merge_keys, buckets | gathered)
     repeats = {_repeats_file(key): count for key, count in repeat_counts.items() if count}
     drops = resolve_repeats(job, parts, repeats, rejections) if repeats else {}
     domains = {part.key: results[key]["tallies"] for key, part in parts.items()}
@@ -137,7 +140,7 @@ def _numbered_in_file(result: dict[str, Any], part: Part) -> dict[str, Any]:
     return result | {"examples": {reason: [row + missed, file] for reason, (row, file) in result["examples"].items()}}
 
 
-def _bucket_spans(results: Mapping[str, Any], bucket_count: int) -> dict[str, list[tuple[str, int, int]]]:
+def _bucket_spans(results: Mapping[str, Any], bucket_count: int) -> dict[str, list[Span]]:
     """Return a task for each bucket of keys, whose item is the bucket's byte range in every part's file of keys."""
     step, tasks = keys.SLICES // bucket_count, {}
     for first in range(0, keys.SLICES, step):
@@ -148,7 +151,7 @@ def _bucket_spans(results: Mapping[str, Any], bucket_count: int) -> dict[str, li
     return tasks
 
 
-def _merge_keys(task: Task, spans: Sequence[tuple[str, int, int]]) -> int:
+def _merge_keys(task: Task, spans: Sequence[Span]) -> int:
     """Write one bucket of all parts' keys, and beside it those that occur twice. Return how many rows are repeats."""
     ordered = np.sort(np.frombuffer(b"".join(read_frames(task.folder, spans)), "<u8"))
     repeats = np.flatnonzero(ordered[1:] == ordered[:-1])

@@ -19,9 +19,12 @@ import xxhash
 
 from ucan_dist.data.arrow_vectors import vector_matrix
 from ucan_dist.data.row_ranges import RowRange, count_rows
+from ucan_dist.data.source import map_in_order
 from ucan_dist.release.manifest import Manifest, Stamp, parquet_footer
+from ucan_dist.release.plain_pages import plain_values
 from ucan_dist.storage.damage import damaged
 from ucan_dist.storage.folder import Folder
+from ucan_dist.storage.frames import table_frame
 
 GROUP_ROWS = 65_536
 """The most rows in a row group. Larger groups take more memory to read, and smaller ones more requests."""
@@ -30,6 +33,8 @@ CHECKSUMS_KEY = b"ucan_dist.checksums"
 SPACE_KEY = b"ucan_dist.space"
 """In the footer and in the Arrow schema: the id of the space that the file's vectors are in."""
 _DIGITS = 16
+_Chunks = Mapping[tuple[int, int], memoryview]
+"""The bytes of column chunks, by their (start, stop) in the file."""
 
 
 def plain_parquet(table: pa.Table) -> pa.Buffer:
@@ -118,12 +123,39 @@ def unchanged_ranges(shard_result: Mapping[str, Any], stamps: Mapping[str, Stamp
     return [rows if rows.file in unchanged else rows._replace(file="") for rows in ranges]
 
 
+def row_frames(data: bytes, ranges: Sequence[RowRange]) -> list[bytes]:
+    """Return each range of rows of the aligned file `data` as the frame of a table."""
+    parquet = pq.ParquetFile(pa.BufferReader(data))
+    tables = (parquet.read_row_group(rows.group, use_threads=False).slice(rows.start, rows.rows) for rows in ranges)
+    return [table_frame(table.replace_schema_metadata()) for table in tables]
+
+
+def split_vectors(table: pa.Table) -> tuple[pa.Table, list[np.ndarray]]:
+    """Return aligned rows as `join_rows` takes them."""
+    return table.drop_columns("vector"), [vector_matrix(table["vector"])]
+
+
+def join_rows(pieces: Iterable[tuple[pa.Table, Sequence[np.ndarray]]], rows: int) -> tuple[pa.Table, np.ndarray]:
+    """Return one table and one float32 matrix (rows, d), from tables without vectors that each come with matrices."""
+    tables, joined, done = [], None, 0
+    for table, matrices in pieces:
+        tables.append(table)
+        for matrix in matrices:
+            joined = np.empty((rows, matrix.shape[1]), np.float32) if joined is None else joined
+            joined[done : done + len(matrix)] = matrix
+            done += len(matrix)
+    assert joined is not None
+    assert done == rows
+    return pa.concat_tables(tables).combine_chunks(), joined
+
+
 class _Layout(NamedTuple):
     """What a file's footer says. Each of the `columns` is one Parquet column, since none is a struct."""
 
     metadata: pq.FileMetaData
     columns: list[str]
     checksums: bytes
+    vector_type: pa.DataType
 
 
 class AlignedReader:
@@ -150,8 +182,31 @@ class AlignedReader:
         self, file: str, groups: Sequence[int] | None = None, columns: Sequence[str] | None = None
     ) -> pa.Table:
         """Return these row groups of a file, with these columns. None stands for all."""
-        metadata, names, checksums = self._layout(file)
-        groups = range(metadata.num_row_groups) if groups is None else groups
+        groups = range(self.metadata(file).num_row_groups) if groups is None else groups
+        return self._decode(file, self._checked_chunks(file, groups, columns), groups, columns)
+
+    def tables(self, ranges: Iterable[RowRange]) -> Iterator[pa.Table]:
+        """Yield a table with all columns for each range of rows."""
+        for rows in ranges:
+            yield self.row_groups(rows.file, [rows.group]).slice(rows.start, rows.rows)
+
+    def read(self, ranges: Sequence[RowRange]) -> tuple[pa.Table, np.ndarray]:
+        """Return the rows without their vectors, and the vectors (rows, d) as float32. There must be some rows."""
+        return join_rows(map_in_order(self._folder, self._read_range, ranges), count_rows(ranges))
+
+    def _read_range(self, rows: RowRange) -> tuple[pa.Table, list[np.ndarray]]:
+        metadata, names, _, vector_type = self._layout(rows.file)
+        chunks, groups = self._checked_chunks(rows.file, [rows.group], None), [rows.group]
+        vectors = chunks[_chunks(metadata, rows.group)[names.index("vector")]]
+        pages = plain_values(vectors, np.dtype(f"<f{vector_type.value_type.byte_width}"))
+        is_whole = rows.rows == metadata.row_group(rows.group).num_rows
+        if not is_whole or pages is None or any(len(page) % vector_type.list_size for page in pages):
+            return split_vectors(self._decode(rows.file, chunks, groups, None).slice(rows.start, rows.rows))
+        table = self._decode(rows.file, chunks, groups, [name for name in names if name != "vector"])
+        return table, [page.reshape(-1, vector_type.list_size) for page in pages]
+
+    def _checked_chunks(self, file: str, groups: Sequence[int], columns: Sequence[str] | None) -> _Chunks:
+        metadata, names, checksums, _ = self._layout(file)
         wanted = {
             chunk: memoryview(checksums)[(group * len(names) + column) * _DIGITS :][:_DIGITS]
             for group in groups
@@ -166,27 +221,12 @@ class AlignedReader:
             return fetched
 
         with self._noting_damage(file):
-            fetched = self._stamps[file].at_either_name(file, fetch_checked)
-        parquet = pq.ParquetFile(_FetchedChunks(fetched, self._stamps[file].size), metadata=metadata, pre_buffer=False)
+            return self._stamps[file].at_either_name(file, fetch_checked)
+
+    def _decode(self, file: str, chunks: _Chunks, groups: Sequence[int], columns: Sequence[str] | None) -> pa.Table:
+        source = _FetchedChunks(chunks, self._stamps[file].size)
+        parquet = pq.ParquetFile(source, metadata=self.metadata(file), pre_buffer=False)
         return parquet.read_row_groups(groups, columns, use_threads=False).replace_schema_metadata()
-
-    def tables(self, ranges: Iterable[RowRange]) -> Iterator[pa.Table]:
-        """Yield a table with all columns for each range of rows."""
-        for rows in ranges:
-            yield self.row_groups(rows.file, [rows.group]).slice(rows.start, rows.rows)
-
-    def read(self, ranges: Sequence[RowRange]) -> tuple[pa.Table, np.ndarray]:
-        """Return the rows without their vectors, and the vectors (rows, d) as float32. There must be some rows."""
-        tables, matrix, done = [], None, 0
-        for table in self.tables(ranges):
-            vectors = vector_matrix(table["vector"])
-            if matrix is None:
-                matrix = np.empty((count_rows(ranges), vectors.shape[1]), np.float32)
-            matrix[done : done + len(table)] = vectors
-            tables.append(table.drop_columns("vector"))
-            done += len(table)
-        assert matrix is not None
-        return pa.concat_tables(tables).combine_chunks(), matrix
 
     def _layout(self, file: str) -> _Layout:
         if file not in self._layouts:
@@ -206,7 +246,8 @@ class AlignedReader:
             data = stamp.read(self._folder, file)
             metadata = pq.read_metadata(pa.BufferReader(data))
             checksums = _chunk_checksums(metadata, data)
-        return _Layout(metadata, metadata.schema.to_arrow_schema().names, checksums)
+        schema = metadata.schema.to_arrow_schema()
+        return _Layout(metadata, schema.names, checksums, schema.field("vector").type)
 
     def _fetch(self, file: str, ranges: Sequence[tuple[int, int]]) -> dict[tuple[int, int], memoryview]:
         """Return the bytes of sorted (start, stop) byte ranges. Those that adjoin are read in one request."""
@@ -230,7 +271,7 @@ class AlignedReader:
 class _FetchedChunks(io.RawIOBase):
     """Stands in for the file, so that pyarrow decodes the very bytes that were checked, with no further copy."""
 
-    def __init__(self, chunks: Mapping[tuple[int, int], memoryview], size: int) -> None:
+    def __init__(self, chunks: _Chunks, size: int) -> None:
         self._chunks, self._size, self._position = chunks, size, 0
 
     def readable(self) -> bool:

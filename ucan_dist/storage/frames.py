@@ -14,6 +14,9 @@ import xxhash
 from ucan_dist.storage.damage import damaged
 from ucan_dist.storage.folder import Folder
 
+Span = tuple[str, int, int]
+"""A file's name, and the start and stop of a range of its bytes."""
+
 _HEADER = struct.Struct("<QQ")
 
 
@@ -37,8 +40,8 @@ def unframe(data: Any, where: str) -> list[memoryview]:
     return payloads
 
 
-def read_frames(folder: Folder, spans: Sequence[tuple[str, int, int]]) -> list[memoryview]:
-    """Return the payloads in byte ranges of files, in order. A span is (name, start, stop) and holds whole frames."""
+def read_frames(folder: Folder, spans: Sequence[Span]) -> list[memoryview]:
+    """Return the payloads in byte ranges of files, in order. Each span holds whole frames."""
     try:
         ranges = folder.read_many(spans)
     except FileNotFoundError as error:
@@ -58,7 +61,7 @@ def table_frame(table: pa.Table) -> bytes:
     return frame(stream.getvalue())
 
 
-def read_tables(folder: Folder, spans: Sequence[tuple[str, int, int]]) -> list[pa.Table]:
+def read_tables(folder: Folder, spans: Sequence[Span]) -> list[pa.Table]:
     """Return the tables that `table_frame` has stored in byte ranges of files, in order."""
     return [pa.ipc.open_stream(payload).read_all() for payload in read_frames(folder, spans)]
 
