@@ -27,8 +27,9 @@ from ucan_dist.device import (
 from ucan_dist.numerics.neighbours import block_rows, block_values
 from ucan_dist.numerics.sphere import unit
 
-COPIES_PER_ROW = 8
-"""A map makes about this many temporary copies of a row."""
+COPIES_PER_ROW = 2
+"""A row counts this many times in a block, for a layer's input and output. On a CPU, blocks of a quarter of that size
+take half as long again, since they need more calls."""
 MIN_ROW_VALUES = 64
 """A narrower row is counted as this wide, since the generator's hidden layers do not shrink with it."""
 FREE_PADDING = 16

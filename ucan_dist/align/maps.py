@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ucan_dist.numerics.backend import add_scaled, as_float32, beside, softmax
+from ucan_dist.numerics.backend import add_scaled, as_float32, beside, product, softmax
 from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.low_rank import Matrix, identity
 from ucan_dist.numerics.sphere import scale_to_sphere
@@ -72,7 +72,7 @@ class DomainMap:
 
     def apply_start(self, rows: Tensor) -> Tensor:
         """Return the generator's input (rows, d). With `sphere`, `rows` have length 1, and the result sqrt(d)."""
-        started = rows @ beside(self.matrix, rows)
+        started = product(rows, beside(self.matrix, rows))
         started += beside(self.bias, rows)
         if self.clusters:
             started += self.clusters(rows)

@@ -22,12 +22,13 @@ def first_copies(rows: np.ndarray) -> np.ndarray:
     # The second term is float32's own rounding, which is all the spread there is if every row is the same.
     squared_limit = COPY_TOLERANCE**2 * points.var(0).sum() + 1e-12 * np.square(points).sum(1).mean()
     order = np.argsort(points[:, 0], kind="stable")
-    points = points[order]
+    points, along = points[order], points[order, 0]
 
     # Link each row to a copy before it in sorted order, then follow the links until every group has one root.
     root = np.arange(len(rows))
     for offset in range(1, WINDOW + 1):
-        later = np.flatnonzero(np.square(points[offset:] - points[:-offset]).sum(1) <= squared_limit) + offset
+        later = np.flatnonzero(np.square(along[offset:] - along[:-offset]) <= squared_limit) + offset
+        later = later[np.square(points[later] - points[later - offset]).sum(1) <= squared_limit]
         root[later] = later - offset
     while (root[root] != root).any():
         root = root[root]

@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from ucan_dist.data.arrays import ranks_within
+from ucan_dist.data.reference_rows import ReferenceRows
 from ucan_dist.errors import listing
 from ucan_dist.records import VectorChange
 
@@ -29,6 +31,9 @@ FAMILIARITY_ERRORS = 6
 rows of one file are often alike."""
 LEAST_JUDGED_ROWS = 20
 """Fewer rows than this are too easily all of one rare kind."""
+ENOUGH_ERRORS, LEAST_SCORED_ROWS = 20, 64
+"""Of each file, as many rows are scored as put their expected score this many standard errors above 0. Rows of the same
+model are then 12 errors clear of either limit below, and more rows would change no decision."""
 LEAST_DOMAIN_FAMILIARITY, LEAST_FILE_FAMILIARITY = 0.4, 0.25
 """Rows of the same model measure about 1, and of another 0.2 at most. A file may hold one new kind of row."""
 
@@ -114,18 +119,16 @@ class Familiarity:
         return surely_lower and self.score < share * self.expected
 
 
-def familiarity_by_file(
-    reference: np.ndarray, random_rows: int, offsets: np.ndarray, files: np.ndarray
-) -> dict[int, Familiarity]:
-    """Score rows against the `reference` directions, and sum the scores by each row's number in `files`.
+def familiarity_by_file(known: ReferenceRows, rows: np.ndarray, files: np.ndarray) -> dict[int, Familiarity]:
+    """Score rows against the `known` reference rows, and sum the scores by each row's number in `files`.
 
-    `offsets` are the rows less the reference's mean, in units of its radius. A row beyond that radius scores less in
+    The rows must be in random order. One that lies beyond the reference's radius from its mean scores less in
     proportion: another model's rows all lie far off in one direction, which may point at a reference row by chance.
     The result is empty if the reference rows are not clearly closer to each other than to rotated rows.
     """
-    if random_rows < LEAST_SHARED_ROWS:
+    if (random_rows := known.random_rows) < LEAST_SHARED_ROWS:
         return {}
-    reference, rng = reference.astype(np.float32), np.random.default_rng(0)
+    reference, rng = known.directions.astype(np.float32), np.random.default_rng(0)
     width = reference.shape[1]
     # Permuting and flipping the coordinates is a rotation that costs no matrix product.
     rotated = [
@@ -142,7 +145,9 @@ def familiarity_by_file(
     expected, variance = float(own.mean() - 2 * own.std() / len(own) ** 0.5), float(own.var())
     if expected <= 0:
         return {}
-    numbers, file_indices, counts = np.unique(files, return_inverse=True, return_counts=True)
+    scored = ranks_within(files) < max(LEAST_SCORED_ROWS, ENOUGH_ERRORS**2 * variance / expected**2)
+    offsets = (rows[scored] - known.mean) / max(known.radius, 1e-12)
+    numbers, file_indices, counts = np.unique(files[scored], return_inverse=True, return_counts=True)
     lengths = np.linalg.norm(offsets, axis=1)
     directions = offsets / np.maximum(lengths[:, None], 1e-12)
     totals = np.bincount(file_indices, scores(directions, directions @ reference.T) / np.maximum(lengths, 1))

@@ -23,7 +23,15 @@ from ucan_dist.evaluate.label_probes import LabelProbe, ProbeTest, frequent_labe
 from ucan_dist.evaluate.matched import PairSearch
 from ucan_dist.evaluate.overlap import Overlap
 from ucan_dist.evaluate.probes import MLP_ROWS, DomainAuc, ProbeFolds, ProbeInputs, ProbePair, probe_domains
-from ucan_dist.evaluate.retrieval import LEAST_GALLERY_ROWS, K, Retrieval, RetrievalEval, first_labels
+from ucan_dist.evaluate.retrieval import (
+    LEAST_GALLERY_ROWS,
+    K,
+    Retrieval,
+    RetrievalEval,
+    first_labels,
+    rank_each,
+    retrieve_each,
+)
 from ucan_dist.numerics.neighbours import nearest, own_neighbours, share_kept
 
 RowMap = Callable[[Tensor], Tensor]
@@ -121,13 +129,14 @@ class PairEvaluator:
 
     def retrievals(self, mapped: Tensor, csls: bool = False, tested: bool = False) -> list[Retrieval]:
         """Return the retrieval for each label column that has enough rows. See `RetrievalEval.retrieve`."""
-        return [search.retrieve(mapped, self._target.rows, csls, tested) for search in self._searches.values()]
+        return retrieve_each(list(self._searches.values()), mapped, self._target.rows, csls, tested)
 
     def measured_retrievals(self, mapped: Tensor, tested: bool) -> tuple[list[Retrieval], list[SearchPrecision]]:
         """Return `retrievals`, and the precision of each with what its interval needs, from one search for both."""
         retrievals, precisions, target_rows = [], [], self._target.rows
-        for search in self._searches.values():
-            ranked = search.rank(mapped, target_rows, max(search.depth(tested), RANKS_READ))
+        searches = list(self._searches.values())
+        depth = max([RANKS_READ, *(search.depth(tested) for search in searches)])
+        for search, ranked in zip(searches, rank_each(searches, mapped, target_rows, depth), strict=True):
             retrievals.append(search.score(ranked, tested))
             precisions.append(ranking_precision(search, ranked, len(mapped), len(target_rows)))
         return retrievals, precisions
@@ -144,8 +153,8 @@ class PairEvaluator:
             searches.append(RetrievalEval.of(labels, own_labels, LEAST_ROWS))
         if not all(searches):  # A mean over other columns could not be set beside the search of the target.
             return None
-        on_device = filter(None, to_device(searches, self.rows.device))
-        return average_estimates([search.retrieve(self.rows, self._source.rows).precision for search in on_device])
+        on_device = list(filter(None, to_device(searches, self.rows.device)))
+        return average_estimates([found.precision for found in retrieve_each(on_device, self.rows, self._source.rows)])
 
     def label_scores(self, mapped: Tensor, retrievals: Sequence[Retrieval] | None = None) -> Scores:
         """Return precision and transfer, averaged over the label columns. Pass `retrievals` if they are at hand."""

@@ -1,6 +1,7 @@
 """Whether the rows that a query retrieves share its label, and whether that could be chance."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.functional import normalize
 from ucan_dist.data.split import UNKNOWN
 from ucan_dist.evaluate.estimate import FULL_LABEL_ROWS, Estimate, macro_weights
 from ucan_dist.numerics.neighbours import hub_penalty, nearest
+from ucan_dist.storage.hashing import checksum
 
 K = 10
 """Precision is measured on this many results, which is the deepest of the papers' P@1, P@5 and P@10."""
@@ -74,6 +76,8 @@ class RetrievalEval:
     weights: np.ndarray
     """The weight of each query in the precision."""
     chance: float
+    row_sets: tuple[str, str]
+    """Checksums of the positions of the queries and of the gallery. Searches with equal ones rank alike."""
 
     @classmethod
     def of(cls, query_labels: np.ndarray, gallery_labels: np.ndarray, least_queries: int) -> "RetrievalEval | None":
@@ -101,6 +105,7 @@ class RetrievalEval:
             frequent_classes=torch.from_numpy(np.flatnonzero(query_counts >= LEAST_LABEL_QUERIES)),
             weights=weights,
             chance=float(np.average(gallery_counts[query_classes].clip(min=K), weights=weights) / len(gallery)),
+            row_sets=(checksum(queries), checksum(gallery)),
         )
 
     def retrieve(self, query_rows: Tensor, gallery_rows: Tensor, csls: bool = False, tested: bool = False) -> Retrieval:
@@ -170,6 +175,28 @@ class RetrievalEval:
         null_deviation = (confusion.square().sum() / (len(classes) - 1)).sqrt()
         least_z = min(ACROSS_LABELS_Z, ACROSS_LABELS_SHARE * (len(classes) - 1) ** 0.5)
         return confusion.trace() - least_z * null_deviation
+
+
+def rank_each(
+    searches: Sequence[RetrievalEval], query_rows: Tensor, gallery_rows: Tensor, depth: int, csls: bool = False
+) -> list[Tensor]:
+    """Return `rank` for each search. Label columns that are known for the same rows share one ranking."""
+    distinct = {search.row_sets: search for search in searches}
+    rankings = {rows: search.rank(query_rows, gallery_rows, depth, csls) for rows, search in distinct.items()}
+    return [rankings[search.row_sets] for search in searches]
+
+
+def retrieve_each(
+    searches: Sequence[RetrievalEval],
+    query_rows: Tensor,
+    gallery_rows: Tensor,
+    csls: bool = False,
+    tested: bool = False,
+) -> list[Retrieval]:
+    """Return `retrieve` for each search, with as few rankings as `rank_each` needs."""
+    depth = max((search.depth(tested) for search in searches), default=K)
+    rankings = rank_each(searches, query_rows, gallery_rows, depth, csls)
+    return [search.score(ranked, tested) for search, ranked in zip(searches, rankings, strict=True)]
 
 
 def first_labels(labels: np.ndarray, count: int) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ucan_dist.data.arrays import ranks_within
 from ucan_dist.data.lookup import MISSING, KeyIndex
 from ucan_dist.data.reference_rows import ReferenceRows
 from ucan_dist.evaluate.drift import Familiarity, centred, compare_vectors, familiarity_by_file, share_of_copies
@@ -14,6 +15,8 @@ REFERENCE_VALUES = 1 << 25
 UNUSUAL_FILES = 32
 """This many files that the random rows represent worst get two reference rows each, so that a file of a rare kind
 of row is known on the next night."""
+COMPARED_ROWS = 32
+"""How well the random rows represent a file is measured on this many of its rows, which is enough to rank the files."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,7 @@ def check_vectors(
     change, reference = _compare(sampled, mean, current), _pick_reference(sampled, mean, size, map_fingerprint)
     if reused is None or copies > 0.5:  # Placeholders are no sign of another model, and have a check of their own.
         return VectorChecks(copies, change, reference)
-    offsets = (sampled.rows - reused.mean) / max(reused.radius, 1e-12)
-    familiarity = familiarity_by_file(reused.directions, reused.random_rows, offsets, sampled.files)
+    familiarity = familiarity_by_file(reused, sampled.rows, sampled.files)
     since_reused = change if reused is current else _compare(sampled, mean, reused)
     return VectorChecks(copies, change, reference, since_reused, familiarity)
 
@@ -81,12 +83,13 @@ def _compare(sampled: SampledVectors, mean: np.ndarray, old: ReferenceRows | Non
 
 def _pick_reference(sampled: SampledVectors, mean: np.ndarray, size: int, map_fingerprint: str) -> ReferenceRows:
     """Return the first `size` random rows, and two rows from each of the files that those represent worst."""
-    directions, random_rows = centred(sampled.rows, mean), min(size, sampled.random_rows)
+    random_rows = min(size, sampled.random_rows)
     chosen = [np.arange(random_rows)]
-    others = directions[random_rows:]
+    others = random_rows + np.flatnonzero(ranks_within(sampled.files[random_rows:]) < COMPARED_ROWS)
     if len(others):
-        _, files, counts = np.unique(sampled.files[random_rows:], return_inverse=True, return_counts=True)
-        closeness = np.bincount(files, (others @ directions[:random_rows].T).max(1)) / counts
-        chosen += [random_rows + np.flatnonzero(files == file)[:2] for file in closeness.argsort()[:UNUSUAL_FILES]]
+        _, files, counts = np.unique(sampled.files[others], return_inverse=True, return_counts=True)
+        cosines = centred(sampled.rows[others], mean) @ centred(sampled.rows[:random_rows], mean).T
+        closeness = np.bincount(files, cosines.max(1)) / counts
+        chosen += [others[files == file][:2] for file in closeness.argsort()[:UNUSUAL_FILES]]
     positions = np.concatenate(chosen)
     return ReferenceRows.of(sampled.keys[positions], sampled.rows[positions], mean, random_rows, map_fingerprint)

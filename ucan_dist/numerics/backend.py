@@ -40,7 +40,29 @@ def as_float32(values: Array) -> Array:
 
 def affine(inputs: Array, weight: Array, bias: Array) -> Array:
     """Return `inputs @ weight + bias` for stacks (models, rows, in), (models, in, out) and (models, 1, out)."""
-    return inputs @ weight + bias if isinstance(inputs, np.ndarray) else bias.baddbmm(inputs, weight)
+    if isinstance(inputs, np.ndarray):
+        return inputs @ weight + bias
+    if len(inputs) == 1 and _is_only_applied(inputs):
+        from ucan_dist.numerics.neighbours import inner_products
+
+        return inner_products(inputs[0], weight[0].T, bias.flatten())[None]
+    return bias.baddbmm(inputs, weight)
+
+
+def product(rows: Array, matrix: Array) -> Array:
+    """Return `rows @ matrix`, where `matrix` may also be a `LowRank`."""
+    if type(matrix) is type(rows) and rows.ndim == 2 and not isinstance(rows, np.ndarray) and _is_only_applied(rows):
+        from ucan_dist.numerics.neighbours import inner_products
+
+        return inner_products(rows, matrix.T)
+    return rows @ matrix
+
+
+def _is_only_applied(rows: Array) -> bool:
+    """Return whether torch needs no gradient and no mixed precision, so that the faster `inner_products` will do."""
+    import torch
+
+    return not torch.is_grad_enabled() and not torch.is_autocast_enabled(rows.device.type)
 
 
 def add_scaled(values: Array, other: Array, scale: float) -> None:

@@ -38,17 +38,17 @@ def block_rows(columns: int, device: torch.device) -> int:
     return max(MIN_BLOCK_ROWS, block_values(device) // max(columns, 1))
 
 
-def inner_products(queries: Tensor, rows: Tensor) -> Tensor:
-    """Return `queries @ rows.T`, without gradients.
+def inner_products(queries: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `queries @ rows.T`, plus the `bias` (rows,) if there is one, without gradients.
 
     Torch's own float32 product is MKL's, which leaves AVX-512 unused on AMD processors. There oneDNN's, which torch's
     compiler calls by the operator below, is twice as fast.
     """
     is_large = len(queries) * rows.numel() >= LEAST_ONEDNN_PRODUCT
     if is_large and rows.device == CPU and rows.dtype == queries.dtype == torch.float32 and _has_fast_onednn():
-        queries, rows = queries.detach().contiguous(), rows.detach().contiguous()
-        return torch.ops.mkldnn._linear_pointwise(queries, rows, None, "none", [], "")
-    return queries @ rows.T
+        queries, rows = queries.detach().contiguous(), (rows if rows.T.is_contiguous() else rows.contiguous()).detach()
+        return torch.ops.mkldnn._linear_pointwise(queries, rows, bias, "none", [], "")
+    return queries @ rows.T if bias is None else torch.addmm(bias, queries, rows.T)
 
 
 @functools.cache

@@ -43,37 +43,38 @@ def check_domains(
         return unit(torch.from_numpy(samples[name].drawn.vectors).to(device))
 
     if target := samples.get(plan.target):
-        search = TargetSearch(target.random, alignment.maps[plan.target](unit_rows(plan.target)[: target.random_rows]))
+        search = TargetSearch(target.random, unit_rows(plan.target), alignment.maps[plan.target])
         target_moves = _anchors(plan.target, target, check_plan.target, alignment, check_plan)[1]
     domains = {}
     for name in sorted(earlier.keys() & samples.keys()):
         sample, known, rows = samples[name], earlier[name], unit_rows(name)
-        drawn, aligned = sample.random, alignment.maps[name](rows[: sample.random_rows])
+        drawn, domain_map = sample.random, alignment.maps[name]
         vectors = SampledVectors(sample.drawn.keys, rows.cpu().numpy(), sample.pieces, sample.random_rows)
         size = reference_size(count, alignment.dimension)
-        precision = (
-            {} if not search else search.own_precision() if sample is target else search.precision(drawn, aligned)
-        )
+        precision = {}
+        if search:
+            precision = search.own_precision() if sample is target else search.precision(drawn, rows, domain_map)
         # The best estimated rows are the likeliest queries.
-        best = np.arange(len(aligned)) if drawn.weights is None else np.argsort(-drawn.weights, kind="stable")
+        best = np.arange(sample.random_rows) if drawn.weights is None else np.argsort(-drawn.weights, kind="stable")
         lent = torch.from_numpy(best[: max(16, CALIBRATION_QUERIES // max(1, count - 1))]).to(device)
         anchors, moves = _anchors(name, sample, known, alignment, check_plan)
         domains[name] = CheckedDomain(
             check_vectors(vectors, known.current, known.reused, size, known.map_fingerprint),
             precision,
-            aligned[lent].half().cpu().numpy(),
+            domain_map(rows[lent]).half().cpu().numpy(),
             anchors,
             moves and measure_movement(moves, moves if sample is target else target_moves),
         )
     fitted = {name: known.fitted for name, known in {**earlier, plan.target: check_plan.target}.items() if known}
-    for name in domains.keys() & compared_sources(plan) if target else ():
-        held_out = held_out_rows(_split_again(samples, name, plan, fitted[name]), alignment.maps[name])
-        domains[name] = replace(domains[name], held_out=held_out)
+    to_split = [plan.target, *domains] if check_plan.retest else domains.keys() & compared_sources(plan)
+    split = {name: _split_again(samples, name, plan, fitted[name]) for name in dict.fromkeys(to_split) if target}
+    for name in split.keys() & compared_sources(plan):
+        domains[name] = replace(domains[name], held_out=held_out_rows(split[name], alignment.maps[name]))
     if not check_plan.retest:
         return domains, {}
     sources = [name for name in domains if name != plan.target]
     untested = dict.fromkeys(sources, DomainReport(rows=0, verdict="unverified", reason=NO_TARGET, start=""))
-    reports, plot_samples = _test_again(samples, sources, alignment, plan, fitted) if target else (untested, {})
+    reports, plot_samples = _test_again(split, sources, alignment, plan) if target else (untested, {})
     return {name: replace(domain, retested=reports.get(name)) for name, domain in domains.items()}, plot_samples
 
 
@@ -92,15 +93,11 @@ def _anchors(
 
 
 def _test_again(
-    samples: Mapping[str, DomainSample],
-    names: Sequence[str],
-    alignment: Alignment,
-    plan: SamplePlan,
-    fitted: Mapping[str, np.ndarray | None],
+    split: Mapping[str, Sample], names: Sequence[str], alignment: Alignment, plan: SamplePlan
 ) -> tuple[dict[str, DomainReport], dict[str, PlotSample]]:
-    """Return the figures and pictures of earlier maps on those of this run's rows that were never `fitted` on."""
+    """Return the figures and pictures of earlier maps on those of this run's rows that were never fitted on."""
     device = best_device()
-    target, *sources = (_split_again(samples, name, plan, fitted[name]) for name in (plan.target, *names))
+    target, *sources = (split[name] for name in (plan.target, *names))
     maps = {name: alignment.maps[name].to(device) for name in (plan.target, *names)}
     reports = judge_maps(sources, target, maps, {name: alignment.domains[name].start for name in names})
     starts = {name: replace(maps[name], layers=()) for name in names}
