@@ -1,12 +1,15 @@
 """Whole commands on made-up input: a default run, `align.reuse`, the plain pipeline, a refresh, and searches.
 
-    python benchmarks/pipeline.py FOLDER --rows 2e6 [--steps train reuse plain refresh search export]
+    python benchmarks/pipeline.py FOLDER --rows 2e6 [--space shared] [--plain-lists 1024]
+        [--steps train reuse plain refresh search export]
 
-FOLDER is scratch space for about three times the input. `--alignment` names an output to reuse in place of `train`.
+FOLDER is scratch space for about four times the input. `--alignment` names an output to reuse in place of `train`.
+With `--plain-lists`, the plain pipeline's indexes have that many lists, and are trained on 64 rows for each.
 """
 
 import argparse
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -26,6 +29,7 @@ def row(result, output=None):
     cells = {"seconds": f"{result.seconds:.1f}", "private GiB": f"{result.private_gib:.1f}"}
     if output:
         report = ucan_dist.load(output).report
+        cells["ranking"] = report.ranking
         cells["recall@10"] = f"{min(one.recall for one in report.domains.values()):.3f}"
         cells["stages"] = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in report.seconds.items())
     return cells
@@ -72,19 +76,24 @@ def main(options):
     source, trained, output = folder / "input", options.alignment or folder / "trained", folder / "reused"
     if not source.exists():
         write_input(source, **shape(options))
+        os.sync()  # The first timed run would otherwise wait for these writes as well as its own.
     run = [*UCAN, "run", "--input", source, "--keep", "category", *(f"--set={one}" for one in options.set)]
     reuse = [*run, "--output", output, "--set", f"align.reuse={trained}"]
     if "train" in options.steps:
         table["default run"] = row(timed(*run, "--output", trained, "--fresh"), trained)
     if "reuse" in options.steps:
         shutil.rmtree(output, ignore_errors=True)
-        table["run with `align.reuse`"] = row(timed(*reuse), output)
+        ours = timed(*reuse)
+        table["run with `align.reuse`"] = row(ours, output)
         table["the same again"] = row(timed(*reuse))
     if "plain" in options.steps:
-        result = timed(sys.executable, Path(__file__).with_name("plain_pipeline.py"), source, trained, folder / "plain")
+        script, lists = Path(__file__).with_name("plain_pipeline.py"), options.plain_lists
+        result = timed(sys.executable, script, source, trained, folder / "plain", *([lists] if lists else []))
         found = json.loads((folder / "plain" / "result.json").read_text())
         stages = f"apply {found['apply']:.1f}, index {found['index']:.1f}"
         table["plain pipeline"] = row(result) | {"recall@10": f"{found['recall']:.3f}", "stages": stages}
+        if "reuse" in options.steps:
+            table["plain pipeline"]["times the reuse run"] = f"{result.seconds / ours.seconds:.2f}"
         shutil.rmtree(folder / "plain")
     output = output if output.exists() else trained
     if "search" in options.steps:
@@ -112,6 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--alignment", type=lambda text: Path(text).resolve())
+    parser.add_argument("--plain-lists", type=int)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     add_shape_options(parser)
     main(parser.parse_args())

@@ -1,8 +1,9 @@
 """The baseline: apply and index as one would first write them with Ray Data and FAISS.
 
-    python benchmarks/plain_pipeline.py INPUT RELEASE_OUTPUT FOLDER
+    python benchmarks/plain_pipeline.py INPUT RELEASE_OUTPUT FOLDER [LISTS]
 
 It applies the very same maps as the release does, and brings each index to the same recall. Writes FOLDER/result.json.
+An index has 4 sqrt(rows) lists and is trained on all its rows, or has LISTS and is trained on 64 rows for each.
 """
 
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from measuring import stay_on_loopback
 
 RECALL = 0.95
+TRAINING_ROWS_PER_LIST = 64
 
 
 class Apply:
@@ -27,7 +29,7 @@ class Apply:
         return batch | {"vector": self.alignment.transform(np.stack(batch["vector"]), batch["domain"])}
 
 
-def build_index(folder, domain, other):
+def build_index(folder, domain, other, lists):
     import faiss
     import numpy as np
     import pyarrow as pa
@@ -39,8 +41,10 @@ def build_index(folder, domain, other):
         return table["id"], getattr(column, "storage", column).flatten().to_numpy().reshape(len(table), -1)
 
     ids, vectors = read(domain)
-    index = faiss.index_factory(vectors.shape[1], f"IVF{int(4 * len(ids) ** 0.5)},SQ8", faiss.METRIC_INNER_PRODUCT)
-    index.train(vectors)
+    factory = f"IVF{lists or int(4 * len(ids) ** 0.5)},SQ8"
+    index = faiss.index_factory(vectors.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
+    drawn = np.random.default_rng(0).permutation(len(ids))[: TRAINING_ROWS_PER_LIST * lists] if lists else slice(None)
+    index.train(vectors[drawn])
     index.add(vectors)
     queries = read(f"{other}/{next((folder / 'aligned' / other).iterdir()).name}")[1][:256]
     truth = faiss.knn(queries, vectors, 10, faiss.METRIC_INNER_PRODUCT)[1]
@@ -54,7 +58,7 @@ def build_index(folder, domain, other):
     return float(recall)
 
 
-def main(source, output, folder):
+def main(source, output, folder, lists=None):
     stay_on_loopback()
     import ray
 
@@ -75,10 +79,10 @@ def main(source, output, folder):
     applied = time.perf_counter()
     domains = sorted(path.name for path in (folder / "aligned").iterdir())
     task = ray.remote(num_cpus=max(1, cpus // len(domains)))(build_index)
-    recalls = ray.get([task.remote(folder, domain, domains[place - 1]) for place, domain in enumerate(domains)])
+    recalls = ray.get([task.remote(folder, name, domains[place - 1], lists) for place, name in enumerate(domains)])
     result = {"apply": applied - began, "index": time.perf_counter() - applied, "recall": min(recalls)}
     (folder / "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), *map(int, sys.argv[4:]))
