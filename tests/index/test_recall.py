@@ -1,10 +1,14 @@
 """Recall against exact search, for the queries and filters that a fixed number of lists serves badly."""
 
+import math
+
+import faiss
 import numpy as np
 import pytest
 from built_shards import open_shard, recall
 
 from ucan_dist.data.arrays import unit_rows
+from ucan_dist.index import scans, searcher
 from ucan_dist.index.blended import search_blended
 from ucan_dist.index.search import OpenShard
 from ucan_dist.index.shard import Shard
@@ -138,3 +142,16 @@ def test_other_settings_reach_their_target_under_a_far_filter(tmp_path, settings
         tmp_path, "s", vectors, OTHER_DOMAINS, {"far": passing}, exact_rows=100, recall=target, **settings
     )
     assert recall(shard.search(QUERIES, 10, {"far": True})[1], np.where(passing, QUERIES @ vectors.T, -9)) >= target
+
+
+def test_the_reach_scans_fewer_lists_than_the_fixed_effort_that_gives_the_same_recall(tmp_path, monkeypatch):
+    rng = np.random.default_rng(11)
+    centres = rng.normal(size=(150, 16))
+    vectors = unit_rows(centres[rng.integers(150, size=13_000)] + 0.6 * rng.normal(size=(13_000, 16))).astype("f4")
+    rows, queries = vectors[:12_000], vectors[12_500:]
+    shard, scanned = open_shard(tmp_path, "s", rows, vectors[12_000:12_500], {}, exact_rows=1000), []
+    monkeypatch.setattr(searcher, "scan_lists", lambda *call: (scanned.append(call[4] >= 0), scans.scan_lists(*call))[1])
+    found = recall(shard.search(queries, 10, {})[1], queries @ rows.T)
+    assert found >= TARGET
+    fixed = faiss.SearchParametersIVF(nprobe=math.ceil(sum(map(np.sum, scanned)) / len(queries)))
+    assert recall(shard.searcher.index.search(queries, 10, params=fixed)[1], queries @ rows.T) < found

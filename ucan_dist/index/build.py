@@ -89,7 +89,7 @@ def _write_index(
     ends = residual_range(rows, partition)
     codec = _choose_codec(rows, dimension, partition, ends, calibration)
     faiss.write_index(filled_index(rows, dimension, partition, codec, ends), str(path))
-    tuning = calibration.tune(read_back(path, rows), calibration.lists_needed(partition))
+    tuning = calibration.tune(read_back(path, rows))
     return f"IVF{len(partition.centroids)},{codec}", tuning
 
 

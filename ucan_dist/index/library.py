@@ -94,9 +94,13 @@ def inner_products(queries: np.ndarray, vectors: np.ndarray, rows: np.ndarray) -
     of one vector always tie. `queries` and `vectors` are equally wide, contiguous and in float32.
     """
     products, rows = np.empty(rows.shape, np.float32), np.ascontiguousarray(rows, np.int64)
-    faiss.fvec_inner_products_by_idx(
-        *map(faiss.swig_ptr, (products, queries, vectors, rows)), queries.shape[1], *rows.shape
-    )
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(max(1, min(threads, len(queries))))  # For one query, FAISS would wake them all in vain.
+    try:
+        addresses = map(faiss.swig_ptr, (products, queries, vectors, rows))
+        faiss.fvec_inner_products_by_idx(*addresses, queries.shape[1], *rows.shape)
+    finally:
+        faiss.omp_set_num_threads(threads)
     return products
 
 

@@ -15,7 +15,8 @@ from torch.nn.functional import normalize
 from ucan_dist.device import host_tensor, seeded
 from ucan_dist.index.exact import ExactSearch, search_exactly
 from ucan_dist.index.library import max_effort
-from ucan_dist.index.products import Offload, Partition
+from ucan_dist.index.products import Offload
+from ucan_dist.index.reach import MIN_LISTS
 from ucan_dist.index.searcher import (
     MAX_EVIDENCE,
     MEASURED_K,
@@ -50,6 +51,8 @@ TIE = 1e-6
 """Scores this close count as equal, since float32 sums differ by nearly as much with their order."""
 EFFORT_STEP = 1.25
 """Each try multiplies the effort, or divides the tolerance, by this. A larger step would waste more effort."""
+REACH_SHARE = 0.7
+"""The first guess at the mean number of lists within reach, as a share of the fixed effort. It ends at 0.5 to 1."""
 
 ReadRows = Callable[[np.ndarray], np.ndarray]
 """Returns the vectors (rows, width) that an index holds for some row numbers."""
@@ -62,6 +65,32 @@ class Tuning(NamedTuple):
     tolerance: float
     usual_score: float | None
     recall: float
+    reach: float | None = None
+
+
+class _Width:
+    """How widely a searcher's plain queries search, as one whole number, `level`, from `lowest` to `highest`.
+
+    The level is the effort. If `gaps` are given, it is the mean number of lists that are within the reach instead.
+    `gaps` (queries, lists) is how far each centroid scores below the nearest, for a sample of plain queries.
+    """
+
+    def __init__(self, searcher: Searcher, gaps: np.ndarray | None) -> None:
+        self._searcher, self._fixed_effort = searcher, searcher.effort
+        self._gaps = None if gaps is None else np.sort(gaps, axis=None)[len(gaps) - 1 :: len(gaps)]
+        self.lowest, self.highest = MIN_EFFORT if gaps is None else MIN_LISTS, max_effort(searcher.index)
+        self.set(searcher.effort if gaps is None else math.ceil(REACH_SHARE * searcher.effort))
+
+    def set(self, level: int) -> None:
+        """Change the searcher to this level."""
+        self.level = self._searcher.effort = min(self.highest, max(self.lowest, level))
+        if self._gaps is not None:
+            self._searcher.effort = max(self._fixed_effort, self.level)
+            self._searcher.reach = round(float(self._gaps[self.level - 1]), 6)
+
+    def increase(self) -> None:
+        """Go up by one step."""
+        self.set(math.ceil(EFFORT_STEP * self.level))
 
 
 class _QuerySet(NamedTuple):
@@ -79,8 +108,8 @@ class Calibration:
     """Sample queries for a shard, and their exact answers, with which an index is brought to the recall `target`.
 
     `rows` are the shard's rows and `others` are rows of other domains, if any. Both are as wide as the index, and their
-    columns from `dimension` on hold the CSLS penalty. Plain queries are single rows, which are searched at a fixed
-    effort. Widened ones are histories and filtered queries, for which the effort grows as `searcher` describes.
+    columns from `dimension` on hold the CSLS penalty. Plain queries are single rows, for which the effort or the
+    reach is set. Widened ones are histories and filtered queries, for which the effort grows as `searcher` describes.
     """
 
     def __init__(
@@ -114,16 +143,20 @@ class Calibration:
         ]
         self._plain, self._widened = query_sets[: len(plain)], query_sets[len(plain) :]
 
-    def lists_needed(self, partition: Partition) -> int:
-        """Return a first guess at the effort, from how far down each query's order of lists its neighbours lie."""
-        centroids, lists = host_tensor(partition.centroids), host_tensor(partition.lists)
-        needed, share = [], 1 - 0.6 * (1 - self._target)  # The rest of the allowed misses is left to the codes.
+    def _lists_needed(self, searcher: Searcher, centroids: np.ndarray) -> tuple[int, np.ndarray]:
+        """Return the fixed effort that plain queries need, and their gaps for `_Width`.
+
+        The effort comes from how far down each query's order of lists its true neighbours lie.
+        """
+        lists, needed, gaps = host_tensor(searcher.list_of_row).long(), [], []
+        share = 1 - 0.6 * (1 - self._target)  # The rest of the allowed misses is left to the codes.
         for query_set in self._plain:
-            scores = query_set.queries[:, : self._dimension] @ centroids.T
+            scores = query_set.queries @ host_tensor(centroids)[:, : query_set.queries.shape[1]].T
             neighbours_lists = scores.gather(1, lists[query_set.best[:, :MEASURED_K]])
             ranks = (scores[:, None] > neighbours_lists[:, :, None]).sum(2)
             needed.append(int(ranks.float().quantile(share)) + 1)
-        return max(needed)
+            gaps.append(scores.amax(1, keepdim=True) - scores)
+        return min(len(centroids), max(MIN_EFFORT, *needed)), torch.cat(gaps).numpy()
 
     def tested_rows(self) -> np.ndarray:
         """Return the numbers of the rows that `is_precise_enough` reads, in ascending order."""
@@ -164,31 +197,33 @@ class Calibration:
         """Return whether the codes alone miss the best hit seldom enough to leave room for unprobed lists."""
         return 1 - float(first_hit_chances.mean()) <= CODE_SHARE * (1 - self._target)
 
-    def tune(self, index: Any, effort: int = MIN_EFFORT) -> Tuning:
-        """Find the least effort for plain queries, from the guess `effort`, and then a tolerance for the others."""
+    def tune(self, index: Any) -> Tuning:
+        """Find the least effort or reach for plain queries, and then a tolerance for the others."""
         full_effort = max_effort(index)
         # What a doubling finds is typically more than twice what is still missed after it.
         tolerance = min(MAX_TOLERANCE, round(2 * (1 - self._target), 6))
         usual_score = min(_lower_fence(query_set.scores[:, MEASURED_K - 1]) for query_set in self._plain)
-        searcher = Searcher(index, min(full_effort, max(effort, MIN_EFFORT)), tolerance, usual_score)
-        recalls = self._set_least_effort(searcher, full_effort)
+        searcher, gaps = Searcher(index, MIN_EFFORT, tolerance, usual_score), None
+        if searcher.centroids is not None:
+            searcher.effort, gaps = self._lists_needed(searcher, searcher.centroids)
+        width = _Width(searcher, gaps)
+        recalls = self._set_least_width(searcher, width)
         if min(recalls) >= self._target:
             recalls += [self._lower_tolerance(query_set, searcher, full_effort) for query_set in self._widened]
             # Under a filter that passes many rows, a plain search answers some of the queries.
             dense = [query_set for query_set in self._widened if PLAIN_SHARE <= query_set.candidates.share < 1]
-            recalls += [self._raise_effort(query_set, searcher, full_effort) for query_set in dense]
-        return Tuning(searcher.effort, searcher.tolerance, usual_score, round(min(recalls), 4))
+            recalls += [self._raise_width(query_set, searcher, width) for query_set in dense]
+        return Tuning(searcher.effort, searcher.tolerance, usual_score, round(min(recalls), 4), searcher.reach)
 
-    def _set_least_effort(self, searcher: Searcher, full_effort: int) -> list[float]:
-        """Move the searcher's effort to the least at which plain queries reach the target. Return each set's recall.
+    def _set_least_width(self, searcher: Searcher, width: _Width) -> list[float]:
+        """Move the searcher's width to the least at which plain queries reach the target. Return each set's recall.
 
         The best hit alone must reach it too, unless the codes, as a factory string may choose them, are too coarse.
         """
         chances = self._first_hit_chances(searcher.vectors)
         first_hits_count = self._is_within_share(chances)
 
-        def measure(effort: int) -> tuple[bool, list[float]]:
-            searcher.effort = effort
+        def measure() -> tuple[bool, list[float]]:
             hits = [(query_set, self._search(query_set, searcher)) for query_set in self._plain]
             recalls = [self._recalls(query_set, rows) for query_set, rows in hits]
             best_found = [
@@ -198,27 +233,26 @@ class Calibration:
             first_reached = not first_hits_count or self._is_reached(first_hits, FIRST_HIT_ERRORS)
             return first_reached and all(map(self._is_reached, recalls)), [float(values.mean()) for values in recalls]
 
-        effort = searcher.effort
-        reached, recalls = measure(effort)
-        while reached and effort > MIN_EFFORT:
-            lower = max(MIN_EFFORT, round(effort / EFFORT_STEP))
-            still_reached, lower_recalls = measure(lower)
+        reached, recalls = measure()
+        while reached and (level := width.level) > width.lowest:
+            width.set(math.floor(level / EFFORT_STEP))
+            still_reached, lower_recalls = measure()
             if not still_reached:
+                width.set(level)
                 break
-            effort, recalls = lower, lower_recalls
-        while not reached and effort < full_effort:
-            effort = min(full_effort, math.ceil(EFFORT_STEP * effort))
-            reached, recalls = measure(effort)
-        searcher.effort = effort
+            recalls = lower_recalls
+        while not reached and width.level < width.highest:
+            width.increase()
+            reached, recalls = measure()
         return recalls
 
-    def _raise_effort(self, query_set: _QuerySet, searcher: Searcher, full_effort: int) -> float:
-        """Raise the searcher's effort until these queries reach the target or it is full. Return their recall."""
+    def _raise_width(self, query_set: _QuerySet, searcher: Searcher, width: _Width) -> float:
+        """Raise the searcher's width until these queries reach the target or it is full. Return their recall."""
         while True:
             recalls = self._recalls(query_set, self._search(query_set, searcher))
-            if self._is_reached(recalls) or searcher.effort >= full_effort:
+            if self._is_reached(recalls) or width.level >= width.highest:
                 return float(recalls.mean())
-            searcher.effort = min(full_effort, math.ceil(EFFORT_STEP * searcher.effort))
+            width.increase()
 
     def _lower_tolerance(self, query_set: _QuerySet, searcher: Searcher, full_effort: int) -> float:
         """Lower the searcher's tolerance until these queries reach the target when widened. Return their recall."""

@@ -8,6 +8,7 @@ import faiss
 import numpy as np
 
 from ucan_dist.index.library import inner_products
+from ucan_dist.index.reach import centroid_scores
 
 RowHits = tuple[np.ndarray, np.ndarray]
 """Scores and rows, each of the shape (queries, k) and best first. A missing hit has the row -1."""
@@ -49,9 +50,7 @@ class ListScan:
     ) -> None:
         self._index, self._centroids, self._queries, self._k, self._selector = index, centroids, queries, k, selector
         self._lists, self.max_effort, self._scanned = lists, len(lists), 0
-        # One product for each query, since a product of two matrices rounds differently with the size of the batch.
-        scores = (queries[:, None] @ centroids.T)[:, 0]
-        self._order = _columns_by_score(scores if len(lists) == len(centroids) else scores.take(lists, 1))
+        self._order = _columns_by_score(centroid_scores(centroids, queries, lists))
 
     def widen(self, pending: np.ndarray, effort: int, before: RowHits | None) -> RowHits:
         """Scan the next lists, up to `effort` in all, and merge their hits with those from `before`."""
@@ -88,15 +87,6 @@ def merge_row_hits(before: RowHits | None, more: RowHits) -> RowHits:
     return faiss.merge_knn_results(np.array([before[0], more[0]]), np.array([before[1], more[1]]), keep_max=True)
 
 
-def merge_new_hits(before: RowHits, more: RowHits) -> tuple[RowHits, np.ndarray]:
-    """Return the best k of two answers with k hits each, and whether only `more` had each of those (queries, k)."""
-    is_repeat = (more[1][:, :, None] == before[1][:, None]).any(2)
-    scores, rows = np.hstack([before[0], np.where(is_repeat, -np.inf, more[0])]), np.hstack([before[1], more[1]])
-    k = before[0].shape[1]
-    best = np.arange(len(rows))[:, None], np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return (scores[best], rows[best]), best[1] >= k
-
-
 def without_repeats(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the scores with minus infinity wherever a query's hits have a row for the second time."""
     places = np.argsort(rows, axis=1, kind="stable")
@@ -116,12 +106,12 @@ def best_first(scores: np.ndarray, rows: np.ndarray) -> RowHits:
 def scan_lists(
     index: Any, centroids: np.ndarray, queries: np.ndarray, k: int, lists: np.ndarray, selector: Any = None
 ) -> RowHits:
-    """Return each query's best k in its own `lists` (queries, lists). `centroids` is (all lists, d)."""
+    """Return each query's best k in its own `lists` (queries, lists), of which -1 is none."""
     order = None
     if len(queries) >= MIN_SORTED_QUERIES:
         # Queries with the same lowest list share most of their lists, and taken in a row they find those in the cache.
         # That halves the time for 2,000 queries on a shard of 100,000 rows.
-        order = lists.min(1).argsort()
+        order = lists.view(np.uint64).min(1).argsort()
         queries, lists = queries[order], lists[order]
     scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
     settings = faiss.SearchParametersIVF()
@@ -142,9 +132,17 @@ def fetch_depth(k: int, share: float) -> int:
     return math.ceil((k + 2 * math.sqrt(k * (1 - share))) / share)
 
 
-def first_passing(hits: RowHits, mask: np.ndarray, k: int) -> tuple[RowHits, np.ndarray]:
-    """Return each query's first k hits that `mask` allows, and whether it has too few, which makes its hits void."""
+def first_passing(hits: RowHits, mask: np.ndarray | None, k: int) -> tuple[RowHits, np.ndarray]:
+    """Return each query's first k hits that `mask` allows, and whether it has too few, which makes its hits void.
+
+    Without a mask, there must be just k hits for each query.
+    """
+    return (hits, hits[1][:, -1] < 0) if mask is None else first_kept(hits, mask[hits[1]], k)
+
+
+def first_kept(hits: RowHits, is_kept: np.ndarray, k: int) -> tuple[RowHits, np.ndarray]:
+    """Return what `first_passing` does, given whether each hit (queries, hits) passes."""
     scores, rows = hits
-    passes = mask[rows] & (rows >= 0)
-    first = np.arange(len(rows))[:, None], (~passes).argsort(axis=1, kind="stable")[:, :k]
-    return (scores[first], rows[first]), ~passes[first][:, -1]
+    is_kept = is_kept & (rows >= 0)
+    first = np.arange(len(rows))[:, None], (~is_kept).argsort(axis=1, kind="stable")[:, :k]
+    return (scores[first], rows[first]), ~is_kept[first][:, -1]

@@ -36,8 +36,8 @@ class OpenShard:
     @functools.cached_property
     def searcher(self) -> Searcher:
         """The FAISS index, with the settings that were measured for it."""
-        shard = self.shard
-        return Searcher(read_index(self.locate(shard.index_file)), shard.effort, shard.tolerance, shard.usual_score)
+        shard, index = self.shard, read_index(self.locate(self.shard.index_file))
+        return Searcher(index, shard.effort, shard.tolerance, shard.usual_score, shard.reach)
 
     @functools.cached_property
     def table(self) -> pa.RecordBatch:

@@ -3,10 +3,11 @@
 An IVF index groups its rows into lists, one for each k-means centroid, and a search scans the lists nearest to the
 query. The effort is the number of lists that it scans (nprobe), or for an HNSW graph the breadth of the search.
 
-No fixed effort suits every query. The neighbours of a row lie in a few lists near it, and a shard's `effort` is
-measured for that plain case. The best rows that pass a filter, or the neighbours of a customer's mixed history, may be
-spread over many lists. Such a search is widened: its effort doubles until at most the share `tolerance` of its best
-hits came from the last doubling. Each query stops on its own evidence, so its hits do not depend on its batch.
+No fixed effort suits every query. The neighbours of a row lie in the lists near it, and a plain search scans those that
+are within the shard's measured `reach`. The best rows that pass a filter, or the neighbours of a customer's mixed
+history, may be spread over many lists. Such a search is widened: its effort doubles until at most the share `tolerance`
+of its best hits came from the last doubling. Each query stops on its own evidence, so its hits do not depend on its
+batch.
 
 Where many rows pass, as in a shard with a few deleted rows, a query's own neighbours usually hold enough that do. Such
 a query is searched plainly for some more hits, and is widened only if too few of them pass.
@@ -23,6 +24,7 @@ import numpy as np
 from ucan_dist.errors import UcanError
 from ucan_dist.index import gpu
 from ucan_dist.index.library import inner_products, max_effort, search_parameters, without_padding, zero_padded
+from ucan_dist.index.reach import further_lists, near_lists
 from ucan_dist.index.scans import (
     ListScan,
     RepeatedSearch,
@@ -30,8 +32,8 @@ from ucan_dist.index.scans import (
     Scan,
     best_first,
     fetch_depth,
+    first_kept,
     first_passing,
-    merge_new_hits,
     merge_row_hits,
     scan_lists,
     widen_until_settled,
@@ -41,13 +43,10 @@ MEASURED_K = 10
 """Recall is measured for this many hits."""
 PLAIN_K = MEASURED_K + 2
 """A plain search finds this many: one more may be the query's own row, and another shows whether the last is a tie."""
-LATE_HITS = 4
-"""A plain search scans as many lists again if this many hits came from the further half of its lists. Few queries like
-the measured ones have so many, and most queries whose neighbours are spread evenly over the lists do."""
-SETTLED_HITS = 1
-"""If those further lists give more new hits than this, the query is widened. An evenly spread one gets 3 or 4."""
 MIN_EFFORT = 4
-"""With fewer lists, too many ordinary queries would have late hits."""
+"""A smaller fixed effort would save little, and its recall would vary too much between queries to be measured."""
+NEAR_EFFORTS = 2
+"""A plain search first looks among this many times `effort` lists. The few that reach further take two steps."""
 MIN_WIDENED_EFFORT = 8
 """With fewer lists, all may belong to one cluster, and a widened search would stop before it had seen another."""
 PLAIN_SHARE = 0.4
@@ -85,11 +84,14 @@ class Candidates:
 class Searcher:
     """Searches one FAISS index. Threads may share a searcher.
 
-    `effort`, `tolerance` and `usual_score` are as in `Shard`.
+    `effort`, `tolerance`, `usual_score` and `reach` are as in `Shard`.
     """
 
-    def __init__(self, index: Any, effort: int, tolerance: float, usual_score: float | None) -> None:
-        self.index, self.effort, self.tolerance, self.usual_score = index, effort, tolerance, usual_score
+    def __init__(
+        self, index: Any, effort: int, tolerance: float, usual_score: float | None, reach: float | None = None
+    ) -> None:
+        self.index, self.effort, self.tolerance = index, effort, tolerance
+        self.usual_score, self.reach = usual_score, reach
         # Queries are padded here, since FAISS would hide the lists of a padded index.
         self._inner = without_padding(index)
         self._width, self._inner_width = index.d, self._inner.d
@@ -128,9 +130,7 @@ class Searcher:
         elif candidates.share >= PLAIN_SHARE and k <= PLAIN_K and not widen and self.usual_score is not None:
             scores, rows = self._search_plain(queries, k, candidates)
         else:
-            scores, rows = self._search_widening(
-                queries, k, self._wide_effort(k, candidates), self.tolerance, candidates
-            )
+            scores, rows = self._search_widening(queries, k, candidates)
         short = rows[:, -1] < 0
         if short.any():  # A graph search cannot reach every row.
             scores[short], rows[short] = self._score_all(queries[short], k, candidates)
@@ -159,9 +159,9 @@ class Searcher:
     def _search_cpu(self, queries: np.ndarray, k: int, effort: int, candidates: Candidates) -> RowHits:
         if candidates.mask is not None and self._ivf is None and effort == self._max_effort > 0:
             return self._score_all(queries, k, candidates)  # Even the widest graph search stays near the query.
-        if self._centroids is not None:
+        if self.centroids is not None:
             lists = self._quantizer.search(queries, effort)[1]
-            return scan_lists(self._inner, self._centroids, queries, k, lists, candidates.selector)
+            return scan_lists(self._inner, self.centroids, queries, k, lists, candidates.selector)
         scores, rows = self._inner.search(
             queries, k, params=search_parameters(self._inner, effort, candidates.selector)
         )
@@ -170,51 +170,64 @@ class Searcher:
         return best_first(inner_products(queries, self._flat_rows, rows), rows)
 
     def _search_plain(self, queries: np.ndarray, k: int, candidates: Candidates) -> RowHits:
-        """Search at the measured effort, and widen only the queries that turn out unlike the measured ones.
+        """Search as was measured for the shard, and widen only the queries for which that is not enough.
 
-        A mask is applied to the hits, since FAISS scans much more slowly with one. The effort grows so that as many
-        candidates are scanned as without a mask.
+        A mask is applied to the hits, since FAISS scans much more slowly with one.
         """
-        depth, share, centroids = PLAIN_K, candidates.share, self._centroids
-        effort = min(self._max_effort, round(max(self.effort, MIN_EFFORT) / share))
-        fetched, lists = fetch_depth(depth, share), None
-        if centroids is not None:
-            lists = self._quantizer.search(queries, min(2 * effort, self._max_effort))[1]
-        if lists is None or centroids is None or self._gpu.suits(len(queries), fetched, effort):
-            scores, rows = self._search_once(queries, fetched, effort, self._all_rows)
+        assert self.usual_score is not None
+        if self.centroids is None or self.reach is None:
+            effort = min(self._max_effort, round(max(self.effort, MIN_EFFORT) / candidates.share))
+            hits = self._search_once(queries, fetch_depth(PLAIN_K, candidates.share), effort, self._all_rows)
+            (scores, rows), unusual = first_passing(hits, candidates.mask, PLAIN_K)
+            unusual |= hits[0][:, MEASURED_K - 1] < self.usual_score
         else:
-            scores, rows = scan_lists(self._inner, centroids, queries, fetched, lists[:, :effort])
-        far = scores[:, MEASURED_K - 1] < self.usual_score
-        unusual, wide_effort = far.copy(), 2 * effort
-        if candidates.mask is not None:
-            (scores, rows), short = first_passing((scores, rows), candidates.mask, depth)
-            unusual, wide_effort = far | short, self._wide_effort(depth, candidates)
-        if lists is not None and centroids is not None and effort < self._max_effort:
-            hit_lists = self._list_of_row[rows[:, :MEASURED_K]]
-            late_hits = (hit_lists[:, :, None] == lists[:, None, effort // 2 : effort]).sum((1, 2))
-            if (late := (late_hits >= LATE_HITS) & ~unusual).any():
-                further = lists[late, effort:]
-                more = scan_lists(self._inner, centroids, queries[late], depth, further, candidates.selector)
-                (scores[late], rows[late]), is_new = merge_new_hits((scores[late], rows[late]), more)
-                unusual[late] = is_new[:, :MEASURED_K].sum(1) > SETTLED_HITS
+            (scores, rows), unusual = self._search_within_reach(queries, candidates, self.centroids, self.reach, self.usual_score)
         if unusual.any():
-            # The tolerance was not measured on queries that are far from every row, and they need about half of it.
-            for selected, tolerance in ((far, self.tolerance / 2), (unusual & ~far, self.tolerance)):
-                if selected.any():
-                    scores[selected], rows[selected] = self._search_widening(
-                        queries[selected], depth, wide_effort, tolerance, candidates
-                    )
+            scores[unusual], rows[unusual] = self._search_widening(queries[unusual], PLAIN_K, candidates)
         return scores[:, :k], rows[:, :k]
+
+    def _search_within_reach(self, queries: np.ndarray, candidates: Candidates, centroids: np.ndarray, reach: float, usual_score: float) -> tuple[RowHits, np.ndarray]:
+        """Return `PLAIN_K` hits for each query from the lists within its reach, and whether it has too few.
+
+        A query whose tenth hit scores less than is usual, or less than it would without the mask, has its hits that
+        much further out. Its reach grows by the difference.
+        """
+        fetched = fetch_depth(PLAIN_K, candidates.share)
+        near = near_lists(self._quantizer, queries, min(NEAR_EFFORTS * self.effort, self._max_effort), reach)
+        hits = self._scan_near(centroids, queries, fetched, near.lists)
+        (scores, rows), short = first_passing(hits, candidates.mask, PLAIN_K)
+        floors = near.floors - (np.maximum(hits[0][:, MEASURED_K - 1], usual_score) - scores[:, MEASURED_K - 1])
+        pending, step = np.flatnonzero((near.next_scores >= floors) & ~short), max(1, BLOCK_VALUES // self._max_effort)
+        for start in range(0, len(pending), step):
+            block = pending[start : start + step]
+            lists = further_lists(centroids, queries[block], floors[block], near.lists[block])
+            more = scan_lists(self._inner, centroids, queries[block], PLAIN_K, lists, candidates.selector)
+            scores[block], rows[block] = merge_row_hits((scores[block], rows[block]), more)
+        return (scores, rows), short
+
+    def _scan_near(self, centroids: np.ndarray, queries: np.ndarray, k: int, lists: np.ndarray) -> RowHits:
+        """Return each query's best k in its own `lists`, which are among its nearest.
+
+        A GPU scans equally many lists for every query. It fetches spare hits, and those of other lists are dropped.
+        """
+        spare_k, effort = k + k // 3, lists.shape[1]
+        on_gpu = self._gpu.search(queries, spare_k, effort) if self._gpu.suits(len(queries), spare_k, effort) else None
+        if on_gpu is None:
+            return scan_lists(self._inner, centroids, queries, k, lists)
+        is_near = (self.list_of_row[on_gpu[1]][:, :, None] == lists[:, None]).any(2)
+        (scores, rows), short = first_kept(on_gpu, is_near, k)
+        if short.any():
+            scores[short], rows[short] = scan_lists(self._inner, centroids, queries[short], k, lists[short])
+        return scores, rows
 
     def _wide_effort(self, k: int, candidates: Candidates) -> int:
         """Return the least effort of a widened search. More hits, or fewer rows to choose from, lie further out."""
-        reach = math.sqrt(max(1, k / PLAIN_K) / candidates.share)
-        return math.ceil(max(self.effort, MIN_WIDENED_EFFORT) * reach)
+        factor = math.sqrt(max(1, k / PLAIN_K) / candidates.share)
+        return math.ceil(max(self.effort, MIN_WIDENED_EFFORT) * factor)
 
-    def _search_widening(
-        self, queries: np.ndarray, k: int, effort: int, tolerance: float, candidates: Candidates
-    ) -> RowHits:
-        """Search with at least `effort`, and with as much more as each query needs."""
+    def _search_widening(self, queries: np.ndarray, k: int, candidates: Candidates) -> RowHits:
+        """Search with as much effort as each query needs."""
+        effort, tolerance = self._wide_effort(k, candidates), self.tolerance
         if not tolerance:
             return self._search_once(queries, k, self._max_effort, candidates)
         depth = min(candidates.size, max(k, min(MAX_EVIDENCE, math.ceil(TOLERATED_HITS / tolerance))))
@@ -227,11 +240,11 @@ class Searcher:
         return scores, rows
 
     def _scan(self, queries: np.ndarray, k: int, candidates: Candidates) -> Scan:
-        if self._centroids is not None:
+        if self.centroids is not None:
             lists = self._occupied_lists(candidates)
             # A GPU probes the nearest lists, whether they hold a candidate or not.
             if len(lists) < self._max_effort or not self._suits_gpu(len(queries), k, 0, candidates):
-                return ListScan(self._inner, self._centroids, lists, queries, k, candidates.selector)
+                return ListScan(self._inner, self.centroids, lists, queries, k, candidates.selector)
         return RepeatedSearch(
             lambda selected, effort: self._search_once(queries[selected], k, effort, candidates), self._max_effort
         )
@@ -257,7 +270,7 @@ class Searcher:
                 self._ivf.make_direct_map()
 
     @functools.cached_property
-    def _centroids(self) -> np.ndarray | None:
+    def centroids(self) -> np.ndarray | None:
         """The centroids (lists, d), if the index is of a kind whose lists can be scanned a few at a time."""
         if not isinstance(self._inner, faiss.IndexIVFFlat | faiss.IndexIVFScalarQuantizer):
             return None
@@ -275,7 +288,7 @@ class Searcher:
         return faiss.downcast_index(self._inner.quantizer)
 
     @functools.cached_property
-    def _list_of_row(self) -> np.ndarray:
+    def list_of_row(self) -> np.ndarray:
         """The list that each row is in. FAISS keeps it in the high 32 bits of the row's entry in the direct map."""
         self._map_rows()
         return (faiss.vector_to_array(self._ivf.direct_map.array) >> 32).astype(np.int32)
@@ -287,7 +300,7 @@ class Searcher:
         key = candidates.bits.tobytes()
         lists = self._occupied.get(key)
         if lists is None:
-            lists = np.flatnonzero(np.bincount(self._list_of_row.take(np.flatnonzero(candidates.mask))))
+            lists = np.flatnonzero(np.bincount(self.list_of_row.take(np.flatnonzero(candidates.mask))))
             if len(self._occupied) >= CACHED_FILTERS:
                 self._occupied.clear()
             self._occupied[key] = lists

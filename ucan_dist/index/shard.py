@@ -12,7 +12,7 @@ class Shard(Record):
     factory: str
     """The FAISS factory string of the index, such as "IVF256,SQ8"."""
     effort: int
-    """The lists to probe, or the breadth of a graph search, for a plain query. 0 if the index scans every row."""
+    """The fixed number of lists, or the breadth of a graph search, that plain queries need. 0 for a full scan."""
     recall: float
     """Recall@10 against exact search, for the kind of query on which it was lowest."""
     tolerance: float = 0.07
@@ -21,10 +21,12 @@ class Shard(Record):
     The default is for shards that record none. It is about what a measured shard gets for a recall of 0.95.
     """
     usual_score: float | None = None
-    """A plain query whose tenth hit scores less lies further from the rows than the measured ones did, and is widened.
+    """A plain query whose tenth hit scores less lies further from the rows than the measured ones, and looks further.
 
     Without it, the effort was measured on other domains' rows alone, and every query is widened.
     """
+    reach: float | None = None
+    """A plain query scans the lists whose centroids score at most this much below its nearest, not `effort` many."""
     gone: list[tuple[int, int]] = []
     """The (start, stop) positions of the rows that have been deleted or replaced since it was built."""
 
