@@ -150,7 +150,9 @@ def test_the_reach_scans_fewer_lists_than_the_fixed_effort_that_gives_the_same_r
     vectors = unit_rows(centres[rng.integers(150, size=13_000)] + 0.6 * rng.normal(size=(13_000, 16))).astype("f4")
     rows, queries = vectors[:12_000], vectors[12_500:]
     shard, scanned = open_shard(tmp_path, "s", rows, vectors[12_000:12_500], {}, exact_rows=1000), []
-    monkeypatch.setattr(searcher, "scan_lists", lambda *call: (scanned.append(call[4] >= 0), scans.scan_lists(*call))[1])
+    monkeypatch.setattr(
+        searcher, "scan_lists", lambda *call: (scanned.append(call[4] >= 0), scans.scan_lists(*call))[1]
+    )
     found = recall(shard.search(queries, 10, {})[1], queries @ rows.T)
     assert found >= TARGET
     fixed = faiss.SearchParametersIVF(nprobe=math.ceil(sum(map(np.sum, scanned)) / len(queries)))

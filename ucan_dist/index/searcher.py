@@ -53,6 +53,9 @@ PLAIN_SHARE = 0.4
 """A plain search is tried first if this share of the rows pass. With fewer, it would cost as much as a widened one."""
 TOLERATED_HITS = 3
 """A search ranks enough hits that the tolerance is this many of them. Fewer make the decision to stop too noisy."""
+UNUSUAL_TOLERANCE = 2 / 3
+"""A query that a plain search cannot answer is far from every candidate. With the full tolerance, which was not
+measured on such queries, their recall is about at the target, with no margin."""
 MAX_EVIDENCE = 300
 """No more hits than this are ranked for that purpose alone, since a longer ranking slows the scan."""
 FEW_ROWS = 2_048
@@ -130,7 +133,7 @@ class Searcher:
         elif candidates.share >= PLAIN_SHARE and k <= PLAIN_K and not widen and self.usual_score is not None:
             scores, rows = self._search_plain(queries, k, candidates)
         else:
-            scores, rows = self._search_widening(queries, k, candidates)
+            scores, rows = self._search_widening(queries, k, self.tolerance, candidates)
         short = rows[:, -1] < 0
         if short.any():  # A graph search cannot reach every row.
             scores[short], rows[short] = self._score_all(queries[short], k, candidates)
@@ -181,12 +184,17 @@ class Searcher:
             (scores, rows), unusual = first_passing(hits, candidates.mask, PLAIN_K)
             unusual |= hits[0][:, MEASURED_K - 1] < self.usual_score
         else:
-            (scores, rows), unusual = self._search_within_reach(queries, candidates, self.centroids, self.reach, self.usual_score)
+            (scores, rows), unusual = self._search_within_reach(
+                queries, candidates, self.centroids, self.reach, self.usual_score
+            )
         if unusual.any():
-            scores[unusual], rows[unusual] = self._search_widening(queries[unusual], PLAIN_K, candidates)
+            tolerance = UNUSUAL_TOLERANCE * self.tolerance
+            scores[unusual], rows[unusual] = self._search_widening(queries[unusual], PLAIN_K, tolerance, candidates)
         return scores[:, :k], rows[:, :k]
 
-    def _search_within_reach(self, queries: np.ndarray, candidates: Candidates, centroids: np.ndarray, reach: float, usual_score: float) -> tuple[RowHits, np.ndarray]:
+    def _search_within_reach(
+        self, queries: np.ndarray, candidates: Candidates, centroids: np.ndarray, reach: float, usual_score: float
+    ) -> tuple[RowHits, np.ndarray]:
         """Return `PLAIN_K` hits for each query from the lists within its reach, and whether it has too few.
 
         A query whose tenth hit scores less than is usual, or less than it would without the mask, has its hits that
@@ -225,9 +233,9 @@ class Searcher:
         factor = math.sqrt(max(1, k / PLAIN_K) / candidates.share)
         return math.ceil(max(self.effort, MIN_WIDENED_EFFORT) * factor)
 
-    def _search_widening(self, queries: np.ndarray, k: int, candidates: Candidates) -> RowHits:
+    def _search_widening(self, queries: np.ndarray, k: int, tolerance: float, candidates: Candidates) -> RowHits:
         """Search with as much effort as each query needs."""
-        effort, tolerance = self._wide_effort(k, candidates), self.tolerance
+        effort = self._wide_effort(k, candidates)
         if not tolerance:
             return self._search_once(queries, k, self._max_effort, candidates)
         depth = min(candidates.size, max(k, min(MAX_EVIDENCE, math.ceil(TOLERATED_HITS / tolerance))))
