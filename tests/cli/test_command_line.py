@@ -14,6 +14,7 @@ from pipeline_support import arguments, cities, tree, write_input
 import ucan_dist
 from ucan_dist.cli.signals import StopSignals
 from ucan_dist.config import Align, Config
+from ucan_dist.demo import demo_settings
 from ucan_dist.release.output import Output
 
 
@@ -132,14 +133,21 @@ def test_a_remote_release_is_searched_from_a_cache_that_mends_itself(trained, st
     assert (downloads(), len(tree(tmp_path))) == (4, 1)
 
 
-def test_the_demo_shows_a_search_that_aligning_puts_right(cluster, tmp_path, ucan):
-    done = ucan("demo", tmp_path, "--set", "align.steps=0")
+def test_the_demo_trains_and_shows_a_search_that_aligning_puts_right(cluster, tmp_path, ucan):
+    done = ucan("demo", tmp_path)
     assert done.code == 0, done.err
+    sources = [domain for domain in ucan_dist.load(tmp_path / "out").report.domains.values() if domain.start]
+    assert [(domain.alpha is not None, domain.after.nonlinear_auc < 0.7) for domain in sources] == 3 * [(True, True)]
     wanted = done.out.partition("Like lakeside-0 (")[2].partition(")")[0]
     rows = [line.split() for line in done.out.splitlines() if line.startswith("oldtown-")]
     assert [row[3] for row in rows] == 5 * [wanted]
     assert wanted not in [row[1] for row in rows]
-    assert ucan("demo", tmp_path, "--set", "align.steps=0").err.startswith("Nothing has changed")
+    assert "Nothing has changed" in ucan("demo", tmp_path).err
+
+
+def test_the_demo_leaves_the_alignment_to_a_user_who_sets_any_of_it():
+    assert demo_settings(["align.method=centre"]) == ["align.method=centre"]
+    assert Config.read(None, demo_settings(["baselines=centre"]), input="in", output="out").align.max_domain_auc
 
 
 @pytest.mark.parametrize("uri", ["s3://key:hunter/2@bucket/in", "https://127.0.0.1/in.parquet?X-Amz-Signature=hunter"])

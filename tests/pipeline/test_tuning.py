@@ -4,6 +4,7 @@ import json
 import struct
 import sys
 from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -114,6 +115,23 @@ def test_a_search_with_the_users_own_searcher_objective_and_loggers(cluster, tmp
         assert max(stored) == ALIGN["steps"]
         assert scalars[name] == pytest.approx(stored, rel=1e-5)
         assert {point.step: point.value for point in client.get_metric_history(run.info.run_id, name)} == stored
+
+
+def test_sources_that_keep_their_start_are_assessed_outside_train(cluster, tmp_path, ucan, monkeypatch):
+    from ucan_dist.pipeline import trainer
+
+    (tmp_path / "east_trains.py").write_text(
+        'def objective(trial):\n    return float((trial["domain"] == "east") == (trial["params"]["alpha"] == 20))'
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ucan_dist.pipeline.train.LEAST_UNTRAINED_PER_WORKER", 0)
+    monkeypatch.setattr(trainer, "run_trainer", spy := mock.Mock(wraps=trainer.run_trainer))
+    settings = {"align__steps": 6, "align__start": "anchored", "align__objective": "east_trains:objective"}
+    done = ucan(*arguments(write_input("in", cities(), files=1), "out", **settings))
+    assert done.code == 0, done.err
+    assert [list(task.winners) for task in spy.call_args.args[1]] == [["east"]]
+    domains = ucan_dist.load("out").report.domains
+    assert (domains["south"].alpha, domains["south"].verdict, domains["east"].verdict) == (None, "verified", "verified")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A group of sources as it travels to a worker, and the fitting that the worker does on it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ucan_dist.align.baselines import JOINT_METHODS
-from ucan_dist.align.training.groups import GPU_MEMORY_SHARE, SMALL_GPU_BYTES, group_size, split_sources, working_memory
+from ucan_dist.align.training.groups import GPU_MEMORY_SHARE, SMALL_GPU_BYTES, group_size, working_memory
 from ucan_dist.align.training.pair_fitter import FittedStarts, PairFitter
 from ucan_dist.config import Align
 from ucan_dist.data.split import Sample, make_sample
@@ -16,6 +17,24 @@ from ucan_dist.pipeline.artifacts import Span, load_artifacts
 from ucan_dist.pipeline.job import Job
 from ucan_dist.pipeline.sample import Samples
 from ucan_dist.storage.hashing import fingerprint
+
+
+def deal_sources(sample_rows: Mapping[str, int], dimension: int, memory_bytes: int, workers: int) -> list[list[str]]:
+    """Divide sources into few groups that each fit in `memory_bytes`. `sample_rows` has them by falling cost.
+
+    The groups come in rounds of one for each worker, and those of a round have about the same work, so the workers
+    finish together. Every group repeats some work on the target, so later rounds, of smaller sources, take more.
+    """
+    left, groups = list(sample_rows), []
+    while left:
+        room = workers * group_size(dimension, max(sample_rows[name] for name in left), memory_bytes)
+        count = math.ceil(len(left) / math.ceil(len(left) / room))  # No last round is left with next to nothing.
+        dealt: list[list[str]] = [[] for _ in range(min(workers, count))]
+        back_and_forth = itertools.cycle([*dealt, *reversed(dealt)])
+        for name, group in zip(left[:count], back_and_forth, strict=False):
+            group.append(name)
+        left, groups = left[count:], groups + dealt
+    return groups
 
 
 @dataclass(frozen=True)
@@ -40,12 +59,11 @@ class DomainGroup:
 
     def split(self, workers: int, on_gpus: bool = False) -> list["DomainGroup"]:
         """Return groups that each fit in a worker's memory, and enough of them to keep `workers` busy."""
-        if not self.sources:
-            return []
+        if self.align.method in JOINT_METHODS:
+            return [self.only(self.sources)] if self.sources else []
         memory = int(GPU_MEMORY_SHARE * SMALL_GPU_BYTES) if on_gpus else working_memory(None)
-        largest_sample = max(self.samples.sizes[name] for name in self.sources)
-        size = min(group_size(self.dimension, largest_sample, memory), math.ceil(len(self.sources) / workers))
-        return [self.only(names) for names in split_sources(self.sources, self.align, size)]
+        sample_rows = {name: self.samples.sizes[name] for name in self.sources}
+        return [self.only(names) for names in deal_sources(sample_rows, self.dimension, memory, workers)]
 
     def source_keys(self) -> dict[str, str]:
         """Return, for each source, a fingerprint of the samples and the settings that its map depends on."""

@@ -1,7 +1,7 @@
 """The train stage: each source's winner is trained to the end and assessed. `trainer.py` runs it on Ray Train."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,10 @@ from ucan_dist.records import DomainReport
 from ucan_dist.release.workspace import Task
 from ucan_dist.report.plot_samples import PlotSample, take_plot_samples
 from ucan_dist.storage.hashing import fingerprint
+
+LEAST_UNTRAINED_PER_WORKER = 4
+"""Sources that keep their start only have to be assessed. A few of them ride along in Train's groups, which spares
+their own work on the target. More go to plain tasks, where no worker waits for another at a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -78,23 +82,29 @@ def train(
     results = SourceResults(job.workspace, "train")
     keys = {name: fingerprint(started.starts[name].key, winner.key, domain_count) for name, winner in winners.items()}
     finished, capacity = results.finished(keys), job.cluster.capacity
-    unfinished = [name for name in winners if name not in finished]
-    needs_trainer = any(winners[name].hyperparams.trains for name in unfinished)
-    workers, on_gpus = (capacity.workers, capacity.trains_on_gpus) if needs_trainer else (capacity.cpus, False)
-    tasks = {}
-    for part in started.only(unfinished).split(workers, on_gpus):
-        part_keys = {name: keys[name] for name in part.group.sources}
-        key = results.task_key(part_keys.values())
-        tasks[key] = TrainTask(key, part, {name: winners[name] for name in part_keys}, part_keys, domain_count)
-    if needs_trainer:
+
+    def tasks_for(sources: Sequence[str], workers: int, on_gpus: bool) -> dict[str, TrainTask]:
+        tasks = {}
+        for part in started.only(sources).split(workers, on_gpus):
+            part_keys = {name: keys[name] for name in part.group.sources}
+            key = results.task_key(part_keys.values())
+            tasks[key] = TrainTask(key, part, {name: winners[name] for name in part_keys}, part_keys, domain_count)
+        return tasks
+
+    to_train = [name for name, winner in winners.items() if name not in finished and winner.hyperparams.trains]
+    untrained = [name for name, winner in winners.items() if name not in finished and not winner.hyperparams.trains]
+    if to_train:
         from ucan_dist.pipeline.trainer import run_trainer  # It imports Ray, which has been set up by now.
 
+        if len(untrained) < LEAST_UNTRAINED_PER_WORKER * capacity.workers:
+            to_train, untrained = to_train + untrained, []
+        tasks = tasks_for(to_train, capacity.workers, capacity.trains_on_gpus)
         run_trainer(job, list(tasks.values()), first_step, log_curves if logger.is_on else None)
         for key in tasks:
             results.collect(key)
-    else:
-        job.finish(_finish_untrained, tasks, device=True)
-        results.add(tasks)
+    tasks = tasks_for(untrained, capacity.cpus, on_gpus=False)
+    job.finish(_finish_untrained, tasks, device=True)
+    results.add(tasks)
 
     trained = _load_results(job, started.group.target, results.finished(keys))
     log_curves(trained.curves)

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import inspect
 import io
+import itertools
 import pickle
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -142,6 +143,7 @@ class _TrialQueue:
 
     def __init__(self, stage: TuneStage, groups: Sequence[StartedGroup]) -> None:
         self.stage, self._groups = stage, [started.group.sources for started in groups]
+        self._workers = stage.job.cluster.capacity.workers
         self._trials: dict[str, tuple[int, int]] = {}
         """The candidate's number and the group's number of each Tune trial, by its id."""
         self._tasks: dict[str, RungTask] = {}
@@ -156,9 +158,12 @@ class _TrialQueue:
         if self._is_full():
             return None
         candidates, taken = self.stage.search.candidates, set(self._trials.values())
-        # A group's trials come together, so that it soon reaches its next rung and a worker can keep its samples.
-        for group in range(len(self._groups)):
-            for number, candidate in enumerate(candidates):
+        # A round of groups, one for each worker, has its trials together, so that it soon reaches its next rung and the
+        # workers can keep their samples. Trials that do not train are short, so they go last and fill the gaps.
+        in_order = sorted(enumerate(candidates), key=lambda numbered: not numbered[1].trains)
+        for first in range(0, len(self._groups), self._workers):
+            groups = range(len(self._groups))[first : first + self._workers]
+            for (number, candidate), group in itertools.product(in_order, groups):
                 if (number, group) not in taken and self._assign(trial_id, number, group):
                     return dataclasses.asdict(candidate) | {"group": group}
         return None
