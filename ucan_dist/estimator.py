@@ -62,7 +62,8 @@ class Aligner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def __init__(self, **settings: Any) -> None:
         for name in settings.keys() - _DEFAULTS.keys():
             raise unknown("setting", name, _DEFAULTS)
-        vars(self).update(_DEFAULTS | settings)
+        for name, value in (_DEFAULTS | settings).items():
+            setattr(self, name, value)
 
     # scikit-learn finds an estimator's parameters in this signature. Building it keeps the settings in one place.
     __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
@@ -122,12 +123,13 @@ class Aligner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if sample_domain is not None:
                 raise InputError(f"Aligner.fit got no sample_domain, so there are no maps. {_ROUTING_ADVICE}")
             return unit_rows(vectors) if self.normalise else vectors.copy()
-        if sample_domain is None and self.default_domain_ is None:
+        domains = self.default_domain_ if sample_domain is None else sample_domain
+        if domains is None:
             raise InputError(
                 f"Aligner.transform needs sample_domain, to know which of {listing(self.alignment_.maps)} each row is "
                 f"from. {_ROUTING_ADVICE}"
             )
-        return self.alignment_.transform(vectors, self.default_domain_ if sample_domain is None else sample_domain)
+        return self.alignment_.transform(vectors, domains)
 
     def fit_transform(
         self, X: ArrayLike, y: ArrayLike | None = None, sample_domain: ArrayLike | None = None, **params: Any

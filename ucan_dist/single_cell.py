@@ -65,7 +65,11 @@ def integrate(
     # anndata 0.12 cannot write pandas' own type of text.
     summary = summary.astype(dict.fromkeys(summary.select_dtypes(exclude="number"), object))
     summary.index = pd.Index(summary.index.astype(str), dtype=object)
-    named = {"key": key if isinstance(key, str) else keys, "basis": basis, "adjusted_basis": adjusted_basis}
+    named: dict[str, Any] = {
+        "key": key if isinstance(key, str) else keys,
+        "basis": basis,
+        "adjusted_basis": adjusted_basis,
+    }
     named |= {"keep": kept or None, "weights": weights, "match": match}
     parameters = named | given | {"target": alignment.target}
 

@@ -147,8 +147,10 @@ def make_sample(
         parts, links = _split_by_links(parts, first_copy, sampled.keys[shuffle], sampled.links)
     if sampled.fitted is not None:
         # A run records its rows by their ids, and `fit`, which has none, by their vectors.
-        recorded_as = short_hashes(np.stack([sampled.keys, hash_vectors(sampled.vectors)]))
-        was_fitted = np.isin(recorded_as, sampled.fitted).any(0)[shuffle]
+        by_id, by_vector = np.isin(
+            short_hashes(np.stack([sampled.keys, hash_vectors(sampled.vectors)])), sampled.fitted
+        )
+        was_fitted = (by_id | by_vector)[shuffle]
         parts = _test_unseen(parts, first_copy, was_fitted, links[0] if links else np.empty(0, int))
     positions, test_rows, validation_rows = _in_order(parts, first_copy)
     if links is not None:
