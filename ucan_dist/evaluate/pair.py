@@ -39,6 +39,9 @@ RowMap = Callable[[Tensor], Tensor]
 
 LEAST_ROWS = 8
 """No score is given on fewer held-out rows, since it would be nearly all noise."""
+STABILITY_GALLERY_ROWS = 4_000
+"""Stability is measured among this many target rows. Its weight in selection was chosen on targets of about this size,
+and a search of a whole large sample would cost more than all of a candidate's other scores."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +206,8 @@ class PairEvaluator:
             return None
         if second is first:
             return Estimate.over_rows(first.new_ones(len(first)))
-        first_hits, second_hits = (nearest(rows, self._target.rows, k)[1] for rows in (first, second))
+        gallery = self._target.rows[: STABILITY_GALLERY_ROWS if k > 1 else None]  # A counterpart may be any row.
+        first_hits, second_hits = nearest(torch.cat([first, second]), gallery, k)[1].chunk(2)
         return Estimate.over_rows((first_hits[:, :, None] == second_hits[:, None, :]).any(2).float().mean(1))
 
     def probe_inputs(self, mapped: Tensor, source_map: RowMap | None = None) -> ProbePair | None:

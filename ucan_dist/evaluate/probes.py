@@ -9,11 +9,12 @@ They are not scikit-learn's because a fit trains one for each domain, trial and 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ucan_dist.device import fast_dtype, memory_scale, seeded
+from ucan_dist.device import CPU, fast_dtype, memory_scale, seeded
 from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import solve_positive_definite
 from ucan_dist.numerics.mlp import init_layers, systematic_resample, train
@@ -183,6 +184,10 @@ def placements(positives: Tensor, negatives: Tensor) -> Tensor:
 
     These are the placement values of DeLong's test. Their mean is the AUC, and their spread gives its error.
     """
-    ordered, positives = negatives.sort(-1).values.contiguous(), positives.contiguous()
+    if negatives.device == CPU and negatives.dtype == torch.float32:  # NumPy sorts many times faster than torch.
+        ordered = torch.from_numpy(np.sort(negatives.detach().contiguous().numpy()))
+    else:
+        ordered = negatives.sort(-1).values
+    ordered, positives = ordered.contiguous(), positives.contiguous()
     twice_below = torch.searchsorted(ordered, positives) + torch.searchsorted(ordered, positives, right=True)
     return twice_below / (2 * negatives.shape[-1])

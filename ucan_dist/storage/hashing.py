@@ -14,6 +14,8 @@ _INCREMENT, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5
 """The constants of SplitMix64."""
 _MIN_VECTORISED_ROWS = 32
 """A step over arrays costs about as much as this many steps over Python integers, however few rows it has."""
+_BLOCK_VALUES = 1 << 18
+"""`hash_vectors` copies 1 MB at a time, which stays in the cache, and not the whole matrix."""
 
 
 def scramble(values: np.ndarray) -> np.ndarray:
@@ -68,9 +70,12 @@ def _absorb(state: int, text: bytes) -> int:
 
 def hash_vectors(vectors: np.ndarray) -> np.ndarray:
     """Return a uint64 hash of each row of a float32 matrix. Equal rows have equal hashes."""
-    bits = np.ascontiguousarray(vectors + np.float32(0)).view(np.uint32)  # Adding zero turns -0.0 into 0.0.
     factors = scramble(np.arange(vectors.shape[1], dtype=np.uint64)) | np.uint64(1)
-    return scramble(np.einsum("nd,d->n", bits, factors))
+    sums = []
+    for block in np.array_split(vectors, 1 + vectors.size // _BLOCK_VALUES):
+        bits = np.ascontiguousarray(block + np.float32(0)).view(np.uint32)  # Adding zero turns -0.0 into 0.0.
+        sums.append(np.einsum("nd,d->n", bits, factors))
+    return scramble(np.concatenate(sums))
 
 
 def checksum(data: Any) -> str:

@@ -34,6 +34,11 @@ class _Entry:
     is_informative: bool = False
     """Whether the labels say anything about where the source's rows belong, under this start."""
 
+    @property
+    def is_ruled_out(self) -> bool:
+        """Whether it may rotate the source any distance, and has failed to beat chance."""
+        return self.name in ROTATING_STARTS and self.tested and not self.beats_chance
+
 
 def choose_by_labels(fitter: CandidateFitter, states: Sequence[SourceState]) -> None:
     """Set each source's winner by its labels. If they show nothing, the winner is its first candidate."""
@@ -60,22 +65,20 @@ def choose_by_labels(fitter: CandidateFitter, states: Sequence[SourceState]) -> 
         if "anchored" in plain and (weight := fitter.weighted.weights_for(state.sample)[0]):
             entries[-1].append(_Entry("anchored", plain["anchored"].with_weight(weight)))
 
-    # A rotating start must itself beat chance. If one does, that is all there is to know, and the rest need no test.
+    # The test against chance is costly. If the likeliest winner passes, its plain form and the shifts need none.
     for group in entries:
-        rotates = any(entry.name in ROTATING_STARTS for entry in group)
-        for entry in group:
-            entry.tested = entry.name in ROTATING_STARTS or not rotates
+        likeliest = {entry.name: entry for entry in group if entry.name in ROTATING_STARTS}.values()
+        for entry in likeliest or group:
+            entry.tested = True
     _score([entry for group in entries for entry in group], fitter.weighted)
-    untested = [entry for group in entries if not _labels_show(group) for entry in group if not entry.tested]
-    for entry in untested:
+    in_doubt = [entry for group in entries for entry in group if not entry.tested and _is_in_doubt(entry, group)]
+    for entry in in_doubt:
         entry.tested = True
-    _score(untested, fitter.weighted)
+    _score(in_doubt, fitter.weighted)
 
     for (state, _), group in zip(labelled, entries, strict=True):
         if _labels_show(group):
-            usable = [
-                entry for entry in group if entry.beats_chance or entry.name not in ROTATING_STARTS or state.forced
-            ]
+            usable = [entry for entry in group if state.forced or not entry.is_ruled_out]
             state.winner = _best_by_labels(
                 state, [(entry.name, entry.candidate.weight, entry.scores) for entry in usable]
             )
@@ -96,6 +99,11 @@ def _score(entries: Sequence[_Entry], weighted: WeightedTarget) -> None:
         entry.beats_chance |= bool(entry.candidate.weight) and is_above_chance(scores.transfer) and weighted.labels_show
         # A source with a single label has no p-value, but the label does say where in the target it belongs.
         entry.is_informative = entry.beats_chance or (None in p_values and scores.chance < MOST_CHANCE)
+
+
+def _is_in_doubt(entry: _Entry, group: Sequence[_Entry]) -> bool:
+    """Return whether the first tests leave open if the labels show anything, or if this kind of start may be used."""
+    return not _labels_show(group) or any(other.is_ruled_out for other in group if other.name == entry.name)
 
 
 def _labels_show(entries: Sequence[_Entry]) -> bool:

@@ -47,7 +47,9 @@ class CrossValidator:
 
     def __init__(self, source: Sample, target: WeightedTarget, overlap: Overlap, paired: bool) -> None:
         self._source, self._target, self._paired, self.folds = source, target, paired, _folds(source)
-        all_folds = slice(self.folds[0].start, self.folds[-1].stop) if self.folds else slice(0)
+        # A single fold is all of the validation rows, which may be more than are needed as queries.
+        self._scored = [slice(fold.start, min(fold.stop, fold.start + ENOUGH_QUERIES)) for fold in self.folds]
+        all_folds = slice(self._scored[0].start, self._scored[-1].stop) if self.folds else slice(0)
         mapped_target = target.mapped_target
         self.evaluator = PairEvaluator(source, mapped_target, overlap, all_folds, mapped_target.sample.validation)
         folds = self.folds if self.evaluator.has_labels else []
@@ -61,7 +63,7 @@ class CrossValidator:
         """Return a candidate's scores while they are still on the device, and what its domain probe needs."""
         starts, evaluator = candidate.fold_maps, self.evaluator
         maps = [weigh(start, candidate.weight) for weigh, start in zip(self._weighers, starts, strict=True)]
-        out_of_fold = torch.cat([fit(self._source.rows[fold]) for fit, fold in zip(maps, self.folds, strict=True)])
+        out_of_fold = torch.cat([fit(self._source.rows[fold]) for fit, fold in zip(maps, self._scored, strict=True)])
         retrievals, rows = evaluator.retrievals(out_of_fold, tested=tested), evaluator.rows[:STRUCTURE_ROWS]
         first, *second = (fit(rows) for fit in maps[:2])
         scores = replace(
