@@ -7,7 +7,7 @@ from torch import Tensor
 
 def argmax(scores: Tensor) -> Tensor:
     """Return `scores.argmax(1)`, which on a CPU is ten times as fast as torch's own."""
-    if not scores.is_cpu:
+    if scores.device.type != "cpu":
         return scores.argmax(1)
     if scores.dtype != torch.bfloat16:
         return torch.from_numpy(scores.detach().numpy().argmax(1))
