@@ -101,7 +101,7 @@ def write_input(folder, rows, width, case, turned=False):
 def run(options):
     source, output, case, table = options.folder / "input", options.folder / "output", options.cases[0], {}
     guide = {"labels": ["--keep", "category"], "no labels": []}.get(case, ["--match", "id"])
-    command = [*UCAN, "run", "--input", source, "--output", output, *guide]
+    command = [*UCAN, "run", "--input", source, "--output", output, *guide, *(f"--set={one}" for one in options.set)]
 
     def measure(name, *arguments):
         result = timed(*arguments)
@@ -135,5 +135,6 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=3_072)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="`run` takes the first")
     parser.add_argument("--nights", nargs="+", choices=NIGHTS, default=NIGHTS)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for `run`")
     options = parser.parse_args()
     {"growth": growth, "fit": fit, "run": run}[options.command](options)

@@ -246,8 +246,10 @@ class PairedFit:
         """
         if not self.pair_count:
             return torch.zeros_like(self._target.mean)
-        source, target, weights = self._source, self._target, self._pairs[2]
-        source_rows, target_rows = source.sample.rows[self._source_ends], target.sample.rows[self._target_ends]
+        used = slice(STAGES[0].rows)  # So many pairs show any shift that matters.
+        source, target, weights = self._source, self._target, self._pairs[2][used]
+        source_rows = source.sample.rows[self._source_ends[used]]
+        target_rows = target.sample.rows[self._target_ends[used]]
         residuals = target_rows - target.mean - (source_rows - source.mean) @ matrix
         shares = weights / weights.sum()
         shift = (shares * residuals).sum(0)
