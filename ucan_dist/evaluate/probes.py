@@ -18,6 +18,7 @@ from ucan_dist.device import CPU, fast_dtype, memory_scale, seeded
 from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import solve_positive_definite
 from ucan_dist.numerics.mlp import init_layers, systematic_resample, train
+from ucan_dist.numerics.neighbours import inner_products
 
 FOLD_ROWS = 512
 """Each fold of each domain is resampled to this many rows, so that all pairs have one shape and can be stacked. Two
@@ -148,9 +149,10 @@ def _discriminant_scores(train_rows: Tensor, test_rows: Tensor) -> Tensor:
     means = train_rows.mean(2, keepdim=True)
     centred = (train_rows - means).flatten(1, 2)
     gap, (count, width) = (means[:, 0] - means[:, 1]).mT, centred.shape[1:]
-    gram = (centred @ centred.mT if count < width else centred.mT @ centred) / count
-    gram.diagonal(dim1=1, dim2=2).add_(DISCRIMINANT_RIDGE)
-    if count < width:  # The Woodbury identity gives the same direction from the span of the rows.
+    is_dual = count < width
+    gram = torch.stack([inner_products(rows, rows) for rows in centred]) if is_dual else centred.mT @ centred
+    gram.div_(count).diagonal(dim1=1, dim2=2).add_(DISCRIMINANT_RIDGE)
+    if is_dual:  # The Woodbury identity gives the same direction from the span of the rows.
         direction = gap - centred.mT @ solve_positive_definite(gram, centred @ gap) / count
     else:
         direction = solve_positive_definite(gram, gap)
