@@ -17,8 +17,9 @@ from torch.nn.functional import softplus
 from ucan_dist.device import CPU, fast_dtype, memory_scale, seeded
 from ucan_dist.numerics.forward import forward
 from ucan_dist.numerics.linalg import solve_positive_definite
-from ucan_dist.numerics.mlp import init_layers, systematic_resample, train
+from ucan_dist.numerics.mlp import init_layers, train
 from ucan_dist.numerics.neighbours import inner_products
+from ucan_dist.numerics.resampling import systematic_resample
 
 FOLD_ROWS = 512
 """Each fold of each domain is resampled to this many rows, so that all pairs have one shape and can be stacked. Two

@@ -96,13 +96,3 @@ class FusedAdamW:
                 amsgrad=False,
                 maximize=False,
             )
-
-
-def systematic_resample(weights: Tensor, size: int) -> Tensor:
-    """Return `size` row indices in ascending order, in which each row appears in proportion to its weight.
-
-    Nothing is random: the indices are read off the cumulative `weights` (rows,) at evenly spaced points.
-    """
-    cumulative = weights.double().cumsum(0)
-    points = (torch.arange(size, device=weights.device) + 0.5) * (cumulative[-1] / size)
-    return torch.searchsorted(cumulative, points).clamp(max=len(weights) - 1)

@@ -12,8 +12,8 @@ from torch import Tensor
 from ucan_dist.device import seeded
 from ucan_dist.numerics.linalg import Spectrum
 from ucan_dist.numerics.low_rank import LowRank, Matrix, is_wide
-from ucan_dist.numerics.mlp import systematic_resample
 from ucan_dist.numerics.neighbours import inner_products
+from ucan_dist.numerics.resampling import systematic_resample
 
 MOST_EXACT_RANK = 1_024
 """An eigendecomposition of this size takes 0.2 s on one core, and each doubling takes eight times as long."""

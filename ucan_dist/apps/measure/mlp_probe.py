@@ -11,6 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from ucan_dist.numerics.backend import Array, affine, like, namespace, row_max, softmax, to_numpy
+from ucan_dist.numerics.resampling import systematic_resample
 
 # A larger network or a longer training would find fainter structure, and would make `measure` slower. These values
 # score within about 0.01 AUC of `MLPClassifier` on the real data sets of benchmarks/measure.py.
@@ -42,10 +43,8 @@ def mlp_scores(vectors: Array, codes: np.ndarray, held_out: np.ndarray, seed: in
     """
     rng, class_sizes = np.random.default_rng(seed), np.bincount(codes)
     steps = min(max(EPOCHS * len(codes) // BATCH_SIZE, MIN_STEPS), MAX_STEPS)
-    # Systematic resampling: each row is drawn in proportion to its weight, and only the order is random.
-    shares = (rng.permutation(steps * BATCH_SIZE) + 0.5) / (steps * BATCH_SIZE)
-    totals = (class_sizes[codes] ** -0.5 * ~held_out).cumsum(1)
-    drawn = np.stack([np.searchsorted(total, shares * total[-1]) for total in totals])
+    row_weights, order = class_sizes[codes] ** -0.5, rng.permutation(steps * BATCH_SIZE)
+    drawn = np.stack([systematic_resample(row_weights * ~is_test, len(order))[order] for is_test in held_out])
     batches = like(drawn.reshape(len(held_out), steps, BATCH_SIZE), vectors)
     one_hot = like(np.eye(len(class_sizes), dtype=np.float32)[codes], vectors)
 
