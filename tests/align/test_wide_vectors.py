@@ -23,6 +23,7 @@ from ucan_dist.align.starts.denoising import denoising_matrix
 from ucan_dist.evaluate import probes
 from ucan_dist.evaluate.overlap import Overlap
 from ucan_dist.numerics.low_rank import LowRank, dense
+from ucan_dist.pipeline.artifacts import pack, unpack
 from ucan_dist.release.manifest import format_for
 
 WIDTH = 293
@@ -121,6 +122,13 @@ def test_a_low_rank_map_is_stored_in_a_format_that_older_readers_refuse(wide):
         opened = Alignment.from_files(description, weights, framework)
         np.testing.assert_allclose(opened.transform(vectors, domains), alignment.transform(vectors, domains), atol=1e-5)
         assert opened.to_files() == (description, weights)
+
+
+def test_a_low_rank_map_passes_between_the_workers_of_a_run():
+    rows = normalize(torch.randn(3, 600, generator=torch.Generator().manual_seed(0)), dim=1)
+    domain_map = DomainMap.shift(rows[0] / 2)
+    assert isinstance(domain_map.matrix, LowRank)
+    assert unpack(pack(domain_map))(rows).equal(domain_map(rows))
 
 
 def test_new_wide_maps_join_a_kept_space_without_a_square_matrix(wide):

@@ -21,7 +21,13 @@ from ucan_dist.storage.frames import frame, read_frames, unframe
 Span = tuple[str, int, int]
 """Where one value is stored: the file's name, and the start and the end of its bytes."""
 
-_RECORD_PACKAGES = ("ucan_dist.align.", "ucan_dist.data.", "ucan_dist.evaluate.", "ucan_dist.report.")
+_RECORD_PACKAGES = (
+    "ucan_dist.align.",
+    "ucan_dist.data.",
+    "ucan_dist.evaluate.",
+    "ucan_dist.numerics.",
+    "ucan_dist.report.",
+)
 
 
 class ArtifactWriter:
