@@ -36,7 +36,8 @@ def hub_penalties(rows: np.ndarray, queries: np.ndarray, partition: Partition | 
         return np.concatenate(list(blocks)).clip(min=0)
     tiles, tile_lists = _tiles(partition.lists)
     penalties = np.empty(len(rows), np.float32)
-    for block in blocks_of((len(tiles), TILE_ROWS * rows.shape[1])):
+    # These blocks are copies, so they are a quarter of the usual size, at which the allocator reuses their memory.
+    for block in blocks_of((len(tiles), 4 * TILE_ROWS * rows.shape[1])):
         arguments = rows.take(tiles[block], 0), queries, shortlists[tile_lists[block]]
         penalties[tiles[block]] = offload(_against_shortlists, *arguments, speedup=GPU_SPEEDUP)
     return penalties.clip(min=0)

@@ -1,8 +1,9 @@
 """The sample stage: draw the rows on which each domain is fitted and scored. The driver never holds them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,11 +114,25 @@ def draw_samples(job: Job, scan_stats: ScanStats, domains: Sequence[str]) -> Sam
     return Samples(job.folder, config.keep, own_spans, keys, dict(sizes), own_anchor_spans, links)
 
 
-class _SampledBatch(NamedTuple):
-    """The rows that one batch gives to each domain's sample, and to its anchors."""
+class _DrawnRows(NamedTuple):
+    """Rows of one batch, one domain after another. They share a table, since a batch may have hundreds of domains."""
 
-    sample: dict[str, pa.Table]
-    anchors: dict[str, pa.Table]
+    table: pa.Table
+    sizes: dict[str, int]
+
+    def write(self, sink: pa.BufferOutputStream) -> Iterator[tuple[str, int, int, slice]]:
+        """Write a frame for each domain. Yield its name, its frame's start and stop, and its rows in the table."""
+        for (name, size), first in zip(self.sizes.items(), accumulate(self.sizes.values(), initial=0), strict=False):
+            start = sink.tell()
+            sink.write(table_frame(self.table.slice(first, size)))
+            yield name, start, sink.tell(), slice(first, first + size)
+
+
+class _SampledBatch(NamedTuple):
+    """The rows that one batch gives to the domains' samples, and to their anchors."""
+
+    sample: _DrawnRows
+    anchors: _DrawnRows
 
 
 @dataclass(frozen=True)
@@ -137,32 +152,32 @@ class _Sample(InputPass[_SampledBatch]):
         size, seed, keep = self.config.align.sample_rows, self.config.align.seed, self.config.keep
         keys, weights = row_keys(rows.column("id"), rows.column("domain")), self.reader.weights(rows)
         labelled, priority = sampling_terms(self.reader, rows, keep)
-        batch = _SampledBatch({}, {})
+        sample, anchors = {}, {}
         for name, members in group_rows(rows.column("domain")).items():
             if (tally := self.tallies.get(name)) is None:
                 continue
             sampled = is_sampled(keys[members], labelled[members], priority[members], tally, size, seed)
             sampled[find_sorted(self.linked_keys, keys[members])[0]] = True
-            anchors = is_anchor(keys[members], tally[0] + tally[1], self.anchor_count)
-            for tables, taken in ((batch.sample, members[sampled]), (batch.anchors, members[anchors])):
-                if len(taken):
-                    columns = {"key": keys[taken], "vector": vector_column(np.take(rows.vectors, taken, 0))}
-                    columns["id"] = rows.column("id").take(taken)
-                    columns |= {f"keep:{column}": rows.column(column).take(taken) for column in keep}
-                    tables[name] = pa.table(columns | ({} if weights is None else {"weight": weights[taken]}))
-        return batch
+            sample[name] = members[sampled]
+            anchors[name] = members[is_anchor(keys[members], tally[0] + tally[1], self.anchor_count)]
+
+        def drawn(by_domain: Mapping[str, np.ndarray]) -> _DrawnRows:
+            taken = np.concatenate([np.empty(0, int), *by_domain.values()])
+            columns = {"key": keys[taken], "vector": vector_column(np.take(rows.vectors, taken, 0))}
+            columns["id"] = rows.column("id").take(taken)
+            columns |= {f"keep:{column}": rows.column(column).take(taken) for column in keep}
+            table = pa.table(columns | ({} if weights is None else {"weight": weights[taken]}))
+            return _DrawnRows(table, {name: len(own) for name, own in by_domain.items() if len(own)})
+
+        return _SampledBatch(drawn(sample), drawn(anchors))
 
     def finish_part(self, task: Task, batches: list[_SampledBatch], summary: PartSummary) -> dict[str, Any]:
-        sink, spans, anchor_spans = pa.BufferOutputStream(), [], []
-        for name, table in (entry for batch in batches for entry in batch.anchors.items()):
-            start = sink.tell()
-            sink.write(table_frame(table))
-            anchor_spans.append((name, start, sink.tell()))
-        for name, table in (entry for batch in batches for entry in batch.sample.items()):
-            start = sink.tell()
-            sink.write(table_frame(table))
-            digest = add_digests(hash_rows(table.drop_columns("vector"), vector_matrix(table["vector"])))
-            spans.append((name, start, sink.tell(), len(table), digest))
+        sink, spans = pa.BufferOutputStream(), []
+        anchor_spans = [(name, start, stop) for batch in batches for name, start, stop, _ in batch.anchors.write(sink)]
+        for drawn in (batch.sample for batch in batches):
+            hashes = hash_rows(drawn.table.drop_columns("vector"), vector_matrix(drawn.table["vector"]))
+            for name, start, stop, own in drawn.write(sink):
+                spans.append((name, start, stop, drawn.sizes[name], add_digests(hashes[own])))
         task.write(_sample_file(task.key), sink.getvalue())
         return summary.rejections.as_result() | {"spans": spans, "anchor_spans": anchor_spans}
 
