@@ -42,7 +42,7 @@ def test_the_pilots_decide_whether_the_other_sources_are_searched(monkeypatch, s
 
 
 class GivenTrials:
-    """An executor under which training beats the start for the sources in `helped`. A start's name is its letter."""
+    """An executor under which training beats the start for the sources in `helped`. Only "b" has another start."""
 
     def __init__(self, helped):
         self.helped, self.searched = helped, set()
@@ -51,7 +51,12 @@ class GivenTrials:
         return contextlib.nullcontext()
 
     def fit_starts(self, sources, search_rotations):
-        return {name: StartSummary(False, is_worth_training=name != "unlabelled", name=name[0]) for name in sources}
+        return {
+            name: StartSummary(
+                False, name != "unlabelled", "centre" if name == "b" else "anchored", 900 if name == "small" else 2_000
+            )
+            for name in sources
+        }
 
     def run_search(self, search):
         while due := search.first_due(search.domains[::-1]):  # The pilots get no priority from this order.
@@ -71,17 +76,17 @@ ALIKE = [f"a{number}" for number in range(7)]
 @pytest.mark.parametrize(
     ("settings", "helped", "searched"),
     [
-        ({}, {"b"}, {*ALIKE[:3], "b"}),
-        ({}, {"a2", "a6"}, {*ALIKE, "b"}),
-        ({"beta": 0.5}, {"a6"}, {*ALIKE, "b"}),
-        ({"max_domain_auc": 0.7}, {"a6"}, {*ALIKE, "b"}),
+        ({}, {"b", "small"}, {*ALIKE[:3], "b", "small"}),
+        ({}, {"a2", "a6"}, {*ALIKE, "b", "small"}),
+        ({"beta": 0.5}, {"a6"}, {*ALIKE, "b", "small"}),
+        ({"max_domain_auc": 0.7}, {"a6"}, {*ALIKE, "b", "small"}),
     ],
     ids=["every pilot keeps its start", "one pilot trains", "the user sets a value", "the user sets a bound"],
 )
-def test_the_pilots_decide_whether_training_is_tried_for_sources_with_their_kind_of_start(settings, helped, searched):
+def test_the_pilots_decide_whether_training_is_tried_for_sources_like_them(settings, helped, searched):
     executor = GivenTrials(helped)
-    search = run_fit_plan(executor, [*ALIKE, "b", "unlabelled"], Align(**settings), None).search
+    search = run_fit_plan(executor, [*ALIKE, "b", "unlabelled", "small"], Align(**settings), None).search
     assert search.is_finished
     assert (executor.searched, executor.trained) == (searched, helped)
     assert search.skipped == set(search.domains) - searched
-    assert ("skipped for 4, since training did not help the largest" in search.describe()) == (len(searched) == 4)
+    assert ("skipped for 4, since training did not help their pilots" in search.describe()) == ("a6" not in searched)

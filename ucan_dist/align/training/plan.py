@@ -34,10 +34,11 @@ class StartSummary(NamedTuple):
     """Whether a rotation was searched for and not found."""
     is_worth_training: bool
     name: str
+    sample_rows: int
 
     @classmethod
     def of(cls, start: Start, align: Align) -> "StartSummary":
-        return cls(start.searched_in_vain, training_can_win(start, align), start.name)
+        return cls(start.searched_in_vain, training_can_win(start, align), start.name, len(start.overlap.source))
 
 
 class FitExecutor(Protocol):
@@ -99,13 +100,14 @@ def run_fit_plan(executor: FitExecutor, sources: Sequence[str], align: Align, se
 def _plan_search(starts: Mapping[str, StartSummary], align: Align, searcher: Searcher | None) -> SuccessiveHalving:
     """Return the search for these sources, which come largest first.
 
-    Training helps or fails to help much alike in domains with the same kind of start, so in the default search the
-    largest of each kind are pilots for the rest. A search that the user has set up runs in full for every domain.
+    What training adds depends on the kind of start, and grows as the rows get fewer. So in the default search, sources
+    are alike if they have the same start and the same order of magnitude of rows, and the largest of each such set are
+    pilots for the rest. A search that the user has set up runs in full for every source.
     """
-    alike: dict[str, list[str]] = {}
+    alike: dict[tuple[str, int], list[str]] = {}
     for source, start in starts.items():
         if start.is_worth_training and searcher is None and is_default_search(align):
-            alike.setdefault(start.name, []).append(source)
+            alike.setdefault((start.name, int(math.log10(start.sample_rows))), []).append(source)
     piloted = [sources for sources in alike.values() if pilot_count(len(sources), align) < len(sources)]
     skipped = [source for source, start in starts.items() if not start.is_worth_training]
     return SuccessiveHalving(align, list(starts), searcher if len(skipped) < len(starts) else None, skipped, piloted)

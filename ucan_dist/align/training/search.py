@@ -58,8 +58,8 @@ class SuccessiveHalving:
 
     With an adaptive `searcher`, the first rung takes its trials in waves, and the later rungs are as without one.
 
-    The `skipped` domains keep their start without a trial. Each list in `piloted` is a few pilot domains, as many as
-    PILOT_DOMAINS, and then the domains that wait for them. Those are skipped too if every pilot keeps its start.
+    The `skipped` domains keep their start without a trial. In each list in `piloted`, the first PILOT_DOMAINS are the
+    pilots, and the rest wait for them. Those are skipped too if every pilot keeps its start.
     """
 
     def __init__(
@@ -150,7 +150,7 @@ class SuccessiveHalving:
         if unlabelled := len(self.skipped) - by_pilots:
             which = "" if unlabelled == len(self.domains) else f" for {unlabelled:,}"
             counts += f"; skipped{which}, since no labels could show a gain from training"
-        return counts + f"; skipped for {by_pilots:,}, since training did not help the largest" * bool(by_pilots)
+        return counts + f"; skipped for {by_pilots:,}, since training did not help their pilots" * bool(by_pilots)
 
     def _begin(self, domains: Collection[str]) -> None:
         for due in self._due if self.schedule.rung_steps else ():
