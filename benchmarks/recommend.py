@@ -6,6 +6,7 @@ python benchmarks/recommend.py speed FOLDER    about 2 minutes
 
 import argparse
 import math
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -78,17 +79,25 @@ def speed(folder, rows):
         best = np.argpartition(-(taste * queries @ vectors[among].T + priors[among]), 15, axis=1)[:, :15]
         return best if zip_code is None else among[best]
 
-    for label, taste, zip_code in (("default", 0.5, None), ("taste 3", 3, None), ("one zip code", 0.5, 7)):
-        asked = {"within": "away", "taste": taste, "where": None if zip_code is None else {"zip": zip_code}}
-        hits = np.reshape(release.recommend_many(histories, **asked)["id"].to_pylist(), (-1, 15, 1))
-        truth = np.reshape(away["id"].take(plain(tastes, taste, zip_code).ravel()).to_pylist(), (-1, 1, 15))
+    cases = {
+        "default": (0.5, [None]),
+        "taste 3": (3, [None]),
+        "one zip code": (0.5, [7]),
+        "any zip": (0.5, range(1, 100)),
+    }
+    for label, (taste, zip_codes) in cases.items():  # A batch has one filter, and single queries take turns with them.
+        calls = [{"within": "away", "taste": taste, "where": code and {"zip": code}} for code in zip_codes]
+        hits = np.reshape(release.recommend_many(histories, **calls[0])["id"].to_pylist(), (-1, 15, 1))
+        truth = np.reshape(away["id"].take(plain(tastes, taste, zip_codes[0]).ravel()).to_pylist(), (-1, 1, 15))
         ways = {
-            "NumPy, one": lambda t=taste, z=zip_code: [plain(query[None], t, z) for query in tastes],
-            "ours, one": lambda asked=asked: [release.recommend(ids, **asked) for ids in histories],
-            "NumPy, batch": lambda t=taste, z=zip_code: plain(tastes, t, z),
-            "ours, batch": lambda asked=asked: release.recommend_many(histories, **asked),
+            "NumPy, one": lambda t=taste, z=zip_codes: [plain(q[None], t, code) for q, code in zip(tastes, cycle(z))],
+            "ours, one": lambda calls=calls: [release.recommend(h, **call) for h, call in zip(histories, cycle(calls))],
+            "NumPy, batch": lambda t=taste, z=zip_codes: plain(tastes, t, z[0]),
+            "ours, batch": lambda calls=calls: release.recommend_many(histories, **calls[0]),
         }
-        table[label] = {way: f"{1e3 * best_of(2, run) / len(picks):.2f} ms" for way, run in ways.items()}
+        seconds = [best_of(2 if zip_codes[0] is None else 7, run) / len(picks) for run in ways.values()]
+        table[label] = {way: f"{1e3 * time:.3f} ms" for way, time in zip(ways, seconds, strict=True)}
+        table[label]["ours over NumPy"] = f"{seconds[1] / seconds[0]:.2f}, {seconds[3] / seconds[2]:.2f}"
         table[label]["recall"] = f"{(hits == truth).any(2).mean():.3f}"
     print(markdown(table))
     print(f"ucan recommend: {timed(*UCAN, 'recommend', output, *histories[0], '--within', 'away').seconds:.2f} s")

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 from built_shards import clustered, open_shard
 
+from ucan_dist.index import popularity
 from ucan_dist.index.blended import search_blended
 
 ROWS = 12_000
@@ -22,7 +23,8 @@ def weighted_shard(folder, vectors, weights, exact, gone=()):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_an_exact_shard_gives_the_exact_top_k(tmp_path, kind):
+def test_an_exact_shard_gives_the_exact_top_k(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(popularity, "HEAD_ROWS", ROWS // 8)
     rng = np.random.default_rng(1)
     vectors, weights, numbers = clustered(rng, ROWS), WEIGHTS[kind](rng), np.arange(ROWS)
     shard = weighted_shard(tmp_path, vectors, weights, exact=True, gone=[(100, 900)])

@@ -41,6 +41,11 @@ def test_different_float64_values_never_match(values, wanted, rows):
     assert passing(pa.array(values), wanted) == rows
 
 
+def test_some_rows_of_a_column_pass_as_they_do_in_the_whole():
+    whole = FilterColumn("rating", pa.array([float(np.float32(4.1)), 0.2]))
+    assert whole.subset(np.array([0])).passing(4.1).tolist() == [False]
+
+
 BIG = 2**53
 DAYS = [date(2024, 1, 30), date(2024, 1, 31), None, date(2024, 2, 1)]
 NOONS = [day and datetime(day.year, day.month, day.day, 12) for day in DAYS]

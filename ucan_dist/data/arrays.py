@@ -133,6 +133,8 @@ def as_ids(ids: Any) -> pa.Array:
     """Return a list of ids as text, and refuse an empty id."""
     if isinstance(ids, str):
         raise InputError(f'The ids should be a list. Found the text "{ids}".')
+    if isinstance(ids, list) and set(map(type, ids)) == {str} and all(ids):  # The usual case needs no conversion.
+        return pa.array(ids, pa.string())
     names = as_text(as_column(ids, len(ids), "ids"), "ids")
     if names.null_count:
         raise InputError(f"Position {pc.index(names.is_null(), True)} of the ids is empty.")
@@ -164,6 +166,8 @@ def check_not_continuous(domains: pa.Array) -> None:
 
 def equal_runs(values: np.ndarray) -> list[slice]:
     """Return the slice that each distinct value takes up in a sorted array."""
+    if len(values) and values[0] == values[-1]:
+        return [slice(0, len(values))]
     edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
     return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
 

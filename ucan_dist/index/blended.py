@@ -15,13 +15,17 @@ from typing import Any
 import numpy as np
 
 from ucan_dist.index.library import inner_products
+from ucan_dist.index.popularity import PassingRows
 from ucan_dist.index.scans import RowHits, best_first, without_repeats
 from ucan_dist.index.search import OpenShard
-from ucan_dist.index.searcher import Candidates
 from ucan_dist.index.ties import search_in_order
 
-FIRST_ROWS = 512
-"""The most popular rows that every query scores. More would slow each query, and fewer leave more for FAISS."""
+FIRST_ROWS_PER_HIT = 4
+"""Every query scores this many times k rows. That settles most queries under the default blend."""
+ROWS_BEFORE_FAISS = 512
+"""A query that is not settled after this many rows asks FAISS. More would slow each query that has to ask anyway."""
+MIN_FAISS_ROWS = 8_192
+"""If no more rows than this pass the filter, scoring them all is quicker than searching for them with FAISS."""
 BLOCK_SCORES = 1 << 22
 """The most scores that are held at once, which is 16 MiB of float32."""
 BLOCK_QUERIES = 256
@@ -30,8 +34,6 @@ EXTRA_NEAREST = 128
 """FAISS is asked for this many rows beyond k. More give a tighter bound on the other rows, and a slower search."""
 MAX_ROW_LENGTH = 1.02
 """Rows have unit length, and the excess allows for the error of their quantised codes."""
-SPARSE_FILTER = 50
-"""If a filter passes fewer than one row in this many, sorting those is quicker than a pass over the full order."""
 
 
 def search_blended(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[str, Any], weight: str) -> RowHits:
@@ -39,80 +41,65 @@ def search_blended(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping
 
     `queries` is (queries, d), with d as in the shard's index. `weight` names the weight column, which holds popularity.
     """
-    return search_in_order(functools.partial(_search, shard, shard.candidates(where), weight), queries, k, shard.ids)
+    return search_in_order(functools.partial(_search, shard, shard.by_weight(weight, where)), queries, k, shard.ids)
 
 
-def _search(shard: OpenShard, candidates: Candidates, weight: str, queries: np.ndarray, k: int) -> RowHits:
-    step = max(1, BLOCK_SCORES // max(FIRST_ROWS, 2 * k))
-    starts = range(0, max(len(queries), 1), step)  # With no queries, one empty block gives the result its shape.
-    blocks = [_search_block(shard, queries[start : start + step], k, candidates, weight) for start in starts]
+def _search(shard: OpenShard, passing: PassingRows, queries: np.ndarray, k: int) -> RowHits:
+    step = max(1, BLOCK_SCORES // (FIRST_ROWS_PER_HIT * k))
+    if len(queries) <= step:
+        return _search_block(shard, passing, queries, k)
+    blocks = [_search_block(shard, passing, queries[start : start + step], k) for start in range(0, len(queries), step)]
     return np.vstack([scores for scores, _ in blocks]), np.vstack([rows for _, rows in blocks])
 
 
-def _search_block(shard: OpenShard, queries: np.ndarray, k: int, candidates: Candidates, weight: str) -> RowHits:
-    log_weights, order = _passing_by_weight(shard, candidates, weight)
-    k, num_scored = min(k, len(order)), min(len(order), max(FIRST_ROWS, 2 * k))
+def _search_block(shard: OpenShard, passing: PassingRows, queries: np.ndarray, k: int) -> RowHits:
+    first_rows, log_weights = passing.between(0, FIRST_ROWS_PER_HIT * k), passing.log_weights
+    k, num_scored = min(k, len(first_rows)), len(first_rows)
     if not k:
         return np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
 
     # The three functions below work on the search's state: each query's best `scores` and `rows` so far, its entry in
-    # `product_bounds`, and `num_scored`, the number of rows at the front of `order` that have been scored.
-    def score(selected: np.ndarray | slice, block: np.ndarray) -> RowHits:
-        vectors = shard.vectors(block)
-        places = _top_k(queries[selected] @ vectors.T + log_weights[block], np.arange(len(block)), k)[1]
-        rows = block[places]
-        return best_first(inner_products(queries[selected], vectors, places) + log_weights[rows], rows)
+    # `product_bounds`, and `num_scored`, the number of the most popular rows that have been scored.
+    def score(selected: np.ndarray, block: np.ndarray) -> RowHits:
+        vectors, weights = shard.vectors(block), log_weights[block]
+        places = _best_places(selected @ vectors.T + weights, k)
+        return inner_products(selected, vectors, places) + weights[places], block[places]
 
     def unsettled() -> np.ndarray:
         """Return the positions of the queries whose best k an unscored row could still enter."""
-        if num_scored >= len(order):
-            return np.empty(0, np.int64)
-        return np.flatnonzero(log_weights[order[num_scored]] + product_bounds > scores[:, -1])
+        next_row = passing.between(num_scored, num_scored + 1)
+        return (log_weights[next_row] + product_bounds > scores[:, -1]).nonzero()[0] if len(next_row) else next_row
 
     def merge(selected: np.ndarray, new_scores: np.ndarray, new_rows: np.ndarray) -> None:
         all_scores, all_rows = np.hstack([scores[selected], new_scores]), np.hstack([rows[selected], new_rows])
-        scores[selected], rows[selected] = _top_k(without_repeats(all_scores, all_rows), all_rows, k)
+        all_scores, all_rows = best_first(without_repeats(all_scores, all_rows), all_rows)
+        scores[selected], rows[selected] = all_scores[:, :k], all_rows[:, :k]
 
-    scores, rows = score(slice(None), order[:num_scored])
-    product_bounds = MAX_ROW_LENGTH * np.linalg.norm(queries, axis=1)
-    pending = unsettled()
-    if len(pending) and len(order) > 4 * num_scored:  # With few rows left, they are simply all scored.
-        products, nearest_rows = shard.searcher.search(queries[pending], k + EXTRA_NEAREST, candidates)
-        best_rows = _top_k(products + log_weights[nearest_rows], nearest_rows, k)[1]
-        # FAISS rounds its products in another way, and a row's score must not depend on how the row was found.
-        distinct, places = np.unique(best_rows, return_inverse=True)
-        best_products = inner_products(queries[pending], shard.vectors(distinct), places.reshape(best_rows.shape))
-        merge(pending, best_products + log_weights[best_rows], best_rows)
-        product_bounds[pending] = products[:, -1]
-        pending = unsettled()
-    while len(pending):
+    scores, rows = best_first(*score(queries, first_rows))
+    product_bounds, has_asked = MAX_ROW_LENGTH * np.sqrt(np.einsum("qd,qd->q", queries, queries)), False
+    while len(pending := unsettled()):
+        if num_scored >= ROWS_BEFORE_FAISS and not has_asked:
+            has_asked = True
+            if passing.candidates.size > max(MIN_FAISS_ROWS, 2 * num_scored):
+                products, nearest = shard.searcher.search(queries[pending], k + EXTRA_NEAREST, passing.candidates)
+                best = np.take_along_axis(nearest, _best_places(products + log_weights[nearest], k), 1)
+                # FAISS rounds its products in another way, and a row's score must not depend on how it was found.
+                distinct, places = np.unique(best, return_inverse=True)
+                own_products = inner_products(queries[pending], shard.vectors(distinct), places.reshape(best.shape))
+                merge(pending, own_products + log_weights[best], best)
+                product_bounds[pending] = products[:, -1]
+            continue
         # Each pass scores as many rows again as all before it, up to the memory limit. That number does not depend on
         # the other queries, so neither do a query's hits.
-        num_rows = max(FIRST_ROWS, min(num_scored, BLOCK_SCORES // max(BLOCK_QUERIES, queries.shape[1])))
+        num_rows = max(ROWS_BEFORE_FAISS, min(num_scored, BLOCK_SCORES // max(BLOCK_QUERIES, queries.shape[1])))
+        block = passing.between(num_scored, num_scored + num_rows)
         for selected in np.array_split(pending, math.ceil(len(pending) / (BLOCK_SCORES // num_rows))):
-            merge(selected, *score(selected, order[num_scored : num_scored + num_rows]))
+            merge(selected, *score(queries[selected], block))
         num_scored += num_rows
-        pending = unsettled()
     return scores, rows
 
 
-def _passing_by_weight(shard: OpenShard, candidates: Candidates, weight: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return every row's log weight, and the undeleted rows that pass the filter, from the most popular down."""
-    log_weights, order = shard.by_weight(weight)
-    allowed = candidates.mask
-    if allowed is None:
-        return log_weights, order
-    if SPARSE_FILTER * candidates.size < len(order):
-        passing = np.flatnonzero(allowed)
-        return log_weights, passing[np.argsort(-log_weights[passing], kind="stable")]
-    return log_weights, order[allowed[order]]
-
-
-def _top_k(scores: np.ndarray, rows: np.ndarray, k: int) -> RowHits:
-    """Return each query's k highest scores and their rows, best first. Among those, ties go by row number."""
-    rows = np.broadcast_to(rows, scores.shape)
-    if scores.shape[1] > k:
-        places = np.argpartition(-scores, k - 1, axis=1)[:, :k]
-        scores, rows = np.take_along_axis(scores, places, 1), np.take_along_axis(rows, places, 1)
-    places = np.lexsort((rows, -scores))
-    return np.take_along_axis(scores, places, 1), np.take_along_axis(rows, places, 1)
+def _best_places(scores: np.ndarray, k: int) -> np.ndarray:
+    """Return the columns of each query's k highest scores, or of all if there are fewer, in any order."""
+    k = min(k, scores.shape[1])
+    return scores.argpartition(-k, axis=1)[:, -k:]

@@ -10,7 +10,7 @@ import datetime
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from numbers import Number
 from typing import Any
@@ -34,11 +34,20 @@ _EXACT_FLOATS = 2**53
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, ArithmeticError)
 
 
+def passing_all(where: Mapping[str, Any], column: Callable[[str], "FilterColumn"]) -> np.ndarray:
+    """Return whether each row passes the filters on one or more columns. `column` returns a column by its name."""
+    return functools.reduce(np.logical_and, [column(name).passing(wanted) for name, wanted in where.items()])
+
+
 class FilterColumn:
     """One stored column of a shard. What a filter learns about its values is kept for the next."""
 
-    def __init__(self, name: str, values: pa.Array) -> None:
-        self.name, self.values = name, values
+    def __init__(self, name: str, values: pa.Array, whole: "FilterColumn | None" = None) -> None:
+        self.name, self.values, self._whole = name, values, whole
+
+    def subset(self, rows: np.ndarray) -> "FilterColumn":
+        """Return some of the rows as a column, in which they pass the same filters as they do in this one."""
+        return FilterColumn(self.name, self.values.take(rows), self)
 
     def passing(self, wanted: Any) -> np.ndarray:
         """Return whether each row passes the filter `wanted`."""
@@ -107,12 +116,8 @@ class FilterColumn:
 
     def _as_stored(self, wanted: list[Any]) -> pa.Array:
         """Return the values in the column's type."""
-        kind = self.values.type
-        try:
-            values = pa.array(wanted).cast(kind)
-        except _CONVERSION_ERRORS:
-            values = pa.concat_arrays([_converted(value, kind) for value in wanted])
-        return self._rounded(values) if kind == pa.float64() else values
+        values = _all_converted(self.values.type, *wanted)
+        return self._rounded(values) if values.type == pa.float64() else values
 
     def _rounded(self, values: pa.Array) -> pa.Array:
         """Return the float64 values as a column that came as float32 holds them, where 4.1 is 4.099999904632568.
@@ -128,6 +133,8 @@ class FilterColumn:
 
     @functools.cached_property
     def _is_float32(self) -> bool:
+        if self._whole:
+            return self._whole._is_float32
         return bool(pc.all(pc.equal(self.values.cast(pa.float32()), self.values)).as_py())
 
     @functools.cached_property
@@ -174,6 +181,15 @@ def _as_decimal(number: Any) -> Decimal:
     if exact.is_nan():
         raise ValueError("NaN is no bound.")
     return exact
+
+
+@functools.lru_cache(16, typed=True)  # Every shard of a query converts the same few lists of values.
+def _all_converted(kind: pa.DataType, *wanted: Any) -> pa.Array:
+    try:
+        values = pa.array(wanted)
+        return values if values.type == kind else values.cast(kind)
+    except _CONVERSION_ERRORS:
+        return pa.concat_arrays([_converted(value, kind) for value in wanted])
 
 
 def _converted(value: Any, kind: pa.DataType) -> pa.Array:

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ucan_dist.data.keys import find_sorted
-from ucan_dist.data.sampling import log_weights
 from ucan_dist.data.tombstones import Tombstones
-from ucan_dist.index.filters import FilterColumn
+from ucan_dist.index.filters import FilterColumn, passing_all
 from ucan_dist.index.library import read_index
+from ucan_dist.index.popularity import PassingRows, Popularity
 from ucan_dist.index.row_files import COLUMN_PREFIX, read_row_file
 from ucan_dist.index.scans import RowHits
 from ucan_dist.index.searcher import Candidates, Searcher
@@ -30,7 +30,7 @@ class OpenShard:
     def __init__(self, shard: Shard, locate: Callable[[str], str]) -> None:
         self.shard, self.locate = shard, locate
         self._hidden: tuple[Tombstones, str] | None = None
-        self._weight_orders: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._popularities: dict[str, Popularity] = {}
         self._filter_columns: dict[str, FilterColumn] = {}
 
     @functools.cached_property
@@ -85,7 +85,7 @@ class OpenShard:
             self.column(name)
         self.searcher.prepare()
         if weight:
-            self.by_weight(weight)
+            self.by_weight(weight, {})
 
     def ids(self, rows: np.ndarray) -> pa.Array:
         """Return the ids of these rows."""
@@ -117,26 +117,27 @@ class OpenShard:
         """Return the vectors of these rows as the index holds them, (rows, index width)."""
         return self.searcher.vectors(rows)
 
-    def by_weight(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the log of each row's popularity in `column`, and the rows from the most popular down."""
-        if column not in self._weight_orders:
-            weights = log_weights(self.column(column).fill_null(0).to_numpy())
-            self._weight_orders[column] = weights, np.argsort(-weights, kind="stable")
-        return self._weight_orders[column]
+    def by_weight(self, column: str, where: Mapping[str, Any]) -> PassingRows:
+        """Return the rows that are live and pass the filter, from the highest value in `column` down."""
+        if column not in self._popularities:
+            self._popularities[column] = Popularity(self.column(column))
+        popularity = self._popularities[column]
+        head = popularity.passing_head(where, self._filter_column, self.live)
+        return PassingRows(popularity, head, functools.partial(self.candidates, where))
 
     def candidates(self, where: Mapping[str, Any]) -> Candidates:
         """Return the rows that are live and pass the filter."""
         if not where:
             return self._live_candidates
-        allowed = self.live
-        for name, wanted in where.items():
-            if name not in self._filter_columns:
-                self._filter_columns[name] = FilterColumn(name, self.column(name))
-            passes = self._filter_columns[name].passing(wanted)
-            allowed = passes if allowed is None else allowed & passes
-        return Candidates(self.shard.rows, allowed)
+        allowed = passing_all(where, self._filter_column)
+        return Candidates(self.shard.rows, allowed if self.live is None else allowed & self.live)
 
     def search(self, queries: np.ndarray, k: int, where: Mapping[str, Any], widen: bool = False) -> RowHits:
         """Return k hits for each query, or all there are. `widen` is as in `Searcher.search`."""
         search = functools.partial(self.searcher.search, candidates=self.candidates(where), widen=widen)
         return search_in_order(search, queries, k, self.ids)
+
+    def _filter_column(self, name: str) -> FilterColumn:
+        if name not in self._filter_columns:
+            self._filter_columns[name] = FilterColumn(name, self.column(name))
+        return self._filter_columns[name]

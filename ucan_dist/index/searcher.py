@@ -100,7 +100,7 @@ class Searcher:
         self._width, self._inner_width = index.d, self._inner.d
         self._max_effort, self._gpu = max_effort(index), gpu.GpuCopy(self._inner)
         self._ivf = faiss.try_extract_index_ivf(index)
-        self._all_rows, self._lock = Candidates(index.ntotal), threading.Lock()
+        self._all_rows, self._lock, self._is_mapped = Candidates(index.ntotal), threading.Lock(), False
         self._occupied: dict[bytes, np.ndarray] = {}
 
     def prepare(self) -> None:
@@ -273,9 +273,12 @@ class Searcher:
 
     def _map_rows(self) -> None:
         """Have an IVF index note the list and place of each row, which its file does not hold."""
+        if self._is_mapped:
+            return
         with self._lock:
             if self._ivf is not None and self._ivf.direct_map.no():
                 self._ivf.make_direct_map()
+            self._is_mapped = True
 
     @functools.cached_property
     def centroids(self) -> np.ndarray | None:

@@ -217,9 +217,8 @@ def _read_rows(
     """Return what `read(shard, its rows)` gives for rows of several shards, in the order of `rows`."""
     if len(shards) == 1 or not len(rows):
         return read(shards[0], rows)
-    positions = rows >> _ROW_BITS
-    order = positions.astype(np.min_scalar_type(len(shards))).argsort(kind="stable")  # Narrow integers sort by radix.
-    positions, own_rows = positions[order], rows[order] & ((1 << _ROW_BITS) - 1)
+    order = rows.argsort()
+    positions, own_rows = np.divmod(rows[order], 1 << _ROW_BITS)
     parts = [read(shards[positions[run.start]], own_rows[run]) for run in equal_runs(positions)]
     places = np.empty_like(order)
     places[order] = np.arange(len(order))

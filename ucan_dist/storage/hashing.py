@@ -32,6 +32,9 @@ def hash_strings(strings: pa.Array | pa.ChunkedArray) -> np.ndarray:
     A hash starts from the string's length, and mixes in eight bytes at a time with `scramble`. All strings take each
     step together, straight from Arrow's buffers, so that no Python object is made for a row.
     """
+    if len(strings) < _MIN_VECTORISED_ROWS and strings.type == pa.string() and not strings.null_count:
+        texts = [text.encode() for text in strings.to_pylist()]
+        return np.array([_absorb(_absorb(0, len(text).to_bytes(8, "little")), text) for text in texts], np.uint64)
     strings = strings.cast(pa.large_string())
     if isinstance(strings, pa.ChunkedArray):
         strings = strings.combine_chunks()

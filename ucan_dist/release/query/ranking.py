@@ -37,10 +37,9 @@ class BatchRanker:
         `expected` (queries,) is how many excluded rows are likely to be among each query's best. A query that is left
         with too few hits is searched again, more deeply, so excluded ids cost time only where they are near it.
         """
-        depths = k + _rounded_up(expected)
         if not exclusions:
-            return self._hits(asked, depths)
-        parts = []
+            return self._hits(asked, np.full(len(expected), k))
+        depths, parts = k + _rounded_up(expected), []
         while True:
             num_now = 1 + depths[asked[1:]].cumsum().searchsorted(ROUND_HITS)
             now, later = asked[:num_now], asked[num_now:]
@@ -81,7 +80,7 @@ class BatchRanker:
         parts = []
         for (group, domains, _), (scores, ids, places, fields) in zip(groups, self.shards.rank(requests), strict=True):
             parts.append(
-                HitColumns(group.repeat(scores.shape[1]), ids, np.take(domains, places), scores.ravel(), fields)
+                HitColumns(group.repeat(scores.shape[1]), ids, np.array(domains)[places], scores.ravel(), fields)
             )
         return HitColumns.by_query(parts)
 
