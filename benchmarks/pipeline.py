@@ -14,11 +14,10 @@ import shutil
 import sys
 from pathlib import Path
 
-import faiss
 import numpy as np
-import pyarrow as pa
+import search
 from large_input import add_shape_options, shape, write_input
-from measuring import UCAN, best_of, markdown, timed
+from measuring import UCAN, markdown, timed
 
 import ucan_dist
 
@@ -33,42 +32,6 @@ def row(result, output=None):
         cells["recall@10"] = f"{min(one.recall for one in report.domains.values()):.3f}"
         cells["stages"] = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in report.seconds.items())
     return cells
-
-
-def batched_search(output, queries=2_000):
-    """Through the Python API, against FAISS alone on the same shards, handed the query vectors."""
-    release = ucan_dist.load(output)
-    source, within = release.domains[:2]
-    ids = first_ids(release, source, queries)
-    shards = [(faiss.read_index(release.folder.path(one.index_file)), one) for one in release.manifest.shards[within]]
-    own = faiss.read_index(release.folder.path(release.manifest.shards[source][0].index_file))
-    vectors = own.reconstruct_n(0, len(ids))
-    vectors[:, release.manifest.dimension :] = 0
-    if release.manifest.ranking == "csls":
-        vectors[:, release.manifest.dimension] = -1
-
-    def bare():
-        heap = faiss.ResultHeap(len(vectors), 10, keep_max=True)
-        for index, shard in shards:
-            parameters = faiss.SearchParametersIVF(nprobe=shard.effort) if shard.effort else None
-            heap.add_result(*index.search(vectors, 10, params=parameters))
-        heap.finalize()
-
-    theirs, ours = best_of(15, bare), best_of(15, lambda: release.search_many(ids, within))
-    arrow_ids, queries = pa.array(ids), vectors[:, : release.manifest.dimension]
-    given = best_of(15, lambda: release.search_aligned(arrow_ids, queries, source, within, 10))
-    single = best_of(3, lambda: [release.search(one, within) for one in ids[:200]]) / len(ids[:200])
-    return {
-        f"{len(ids):,} queries, bare FAISS": {"seconds": f"{theirs:.4f}"},
-        f"{len(ids):,} queries, `search_aligned` (the same vectors)": {"seconds": f"{given:.4f}"},
-        f"{len(ids):,} queries, `search_many` (by id)": {"seconds": f"{ours:.4f}"},
-        "one `search` on an open release": {"seconds": f"{single:.4f}"},
-    }
-
-
-def first_ids(release, domain, count):
-    rows = pa.ipc.open_file(release.folder.path(release.manifest.shards[domain][0].rows_file)).read_all()
-    return rows["id"][:count].to_pylist()
 
 
 def main(options):
@@ -97,12 +60,9 @@ def main(options):
         shutil.rmtree(folder / "plain")
     output = output if output.exists() else trained
     if "search" in options.steps:
-        release = ucan_dist.load(output)
-        query = first_ids(release, release.domains[0], 1)[0]
-        table["`ucan search`"] = row(timed(*UCAN, "search", output, query, "--within", release.domains[1]))
+        search.speed(output)
         table["`ucan report`"] = row(timed(*UCAN, "report", output))
         table["`ucan run --dry-run`"] = row(timed(*run, "--output", folder / "none", "--dry-run"))
-        table |= batched_search(output)
     if "export" in options.steps:
         domains = ucan_dist.load(output).domains
         shutil.rmtree(folder / "export", ignore_errors=True)
