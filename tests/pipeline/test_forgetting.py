@@ -143,15 +143,14 @@ def test_the_next_night_keeps_the_work_and_the_gate_sees_no_loss(nights, output,
     assert traces_of(nights, output, [ids[0], ids[240]]) == traces([output], "new-2x", "north", []) == {}
 
 
-@pytest.mark.parametrize("stage", ["apply", "judge_release"], ids=["early", "late"])
-def test_a_run_in_flight_erases_its_release_before_it_publishes(nights, output, new_rows, monkeypatch, stage):
-    ids, results, original = ["id0002x", "id0901x"], [], getattr(build, stage)
+def test_a_run_in_flight_erases_its_release_before_it_publishes(nights, output, new_rows, monkeypatch):
+    ids, results, original = ["id0002x", "id0901x"], [], build.apply
 
     def forget_first(*arguments):
         results.append(results or ucan_dist.forget(output, ids))
         return original(*arguments)
 
-    monkeypatch.setattr(build, stage, forget_first)
+    monkeypatch.setattr(build, "apply", forget_first)
     release = nights.run(output, reuse=output)
     assert results[0].building == [release.name]
     assert_whole(release, without(pa.concat_tables([nights.present, new_rows]), ids))

@@ -70,7 +70,7 @@ def _print_forgotten(result: "Forgotten", options: Namespace) -> None:
     if result.building:
         notes.append(
             f"Warning: a run is building {listing(result.building)}, and its files may have the rows. It erases them "
-            "before it publishes. If it is killed, the next run does, or this command when it is run again."
+            "before it publishes. If it fails, the next run erases them, or this command when it is run again."
         )
     for note in notes:
         print(printable(note), file=sys.stderr)

@@ -65,10 +65,6 @@ class Tombstones:
             return tombstone in self.in_any_domain
         return tombstone in self.by_domain.get(EVERY_DOMAIN, ()) or tombstone in self.by_domain.get(domain, ())
 
-    def hold_in(self, tombstones: Iterable[str], domain: str) -> np.ndarray:
-        """Return a mask of those of `tombstones` that hold in a domain."""
-        return np.array([self.has(tombstone, domain) for tombstone in tombstones], bool)
-
     @functools.cached_property
     def in_any_domain(self) -> frozenset[str]:
         """All the tombstones, whichever domain they hold in."""

@@ -1,6 +1,6 @@
 """Deciding which rows of a domain go into which shard, and which shards of the previous release are kept.
 
-A shard is never changed. When some of its rows have been deleted or replaced, it can be kept with those rows marked as
+A run never changes a shard. When some of its rows have been deleted or replaced, it is kept with those rows marked as
 gone, and the new rows go into new shards.
 """
 

@@ -60,7 +60,7 @@ class OpenShard:
     @functools.cached_property
     def live(self) -> np.ndarray | None:
         """Whether each row is still in the domain, or None if they all are."""
-        hidden = self._hidden[0].find_by_keys(*self._columns, self._hidden[1]) if self._hidden else []
+        hidden = self._hidden[0].find_by_keys(*self._columns, self._hidden[1]) if self._hidden else np.empty(0, int)
         if not self.shard.gone and not len(hidden):
             return None
         live = np.ones(self.shard.rows, bool)

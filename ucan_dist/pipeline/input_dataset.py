@@ -85,18 +85,25 @@ class InputDatasource(ray.data.Datasource):
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         """Return one read task for each part, whatever the `parallelism`."""
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        # Tombstones can take megabytes, so the tasks then share one copy of the reader.
+        reader = ray.put(self._reader) if self._reader.tombstones else self._reader
         return [
-            ray.data.ReadTask(_read_function(self._reader, key, part, self._with_vectors, self._state), unknown)
+            ray.data.ReadTask(_read_function(reader, key, part, self._with_vectors, self._state), unknown)
             for key, part in self._tasks.items()
         ]
 
 
 def _read_function(
-    reader: Reader, task_key: str, to_read: PartToRead, with_vectors: bool, state: StageState
+    given_reader: "Reader | ray.ObjectRef[Reader]",
+    task_key: str,
+    to_read: PartToRead,
+    with_vectors: bool,
+    state: StageState,
 ) -> Callable[[], Iterator[pa.Table]]:
     def read_part() -> Iterator[pa.Table]:
         if state.error():
             return
+        reader = given_reader if isinstance(given_reader, Reader) else ray.get(given_reader)
         rejections, rejects, schema = Rejections(), [REJECTS.empty_table()], EMPTY_SCHEMA
         for rows in _resuming(lambda: reader.read(to_read.part.pieces, with_vectors, to_read.drops)):
             rejections.add(rows, with_ids=to_read.part.pieces[0].file.is_block)

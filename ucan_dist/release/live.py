@@ -19,6 +19,7 @@ from ucan_dist.errors import UcanError, explained
 from ucan_dist.index.shard import Shard
 from ucan_dist.index.shard_set import FetchRequest, FetchResult, LocalShards, RankRequest, RankResult
 from ucan_dist.records import Report
+from ucan_dist.release import tombstone_log
 from ucan_dist.release.cache import local_path, purge_cache
 from ucan_dist.release.manifest import MANIFEST, Manifest, read_manifest
 from ucan_dist.release.output import Output
@@ -33,14 +34,6 @@ LOCAL_POLL_SECONDS = 0.05
 """The same for a query that reads a local release. Looking takes tens of microseconds, which is then not noticed."""
 WAIT_SECONDS = 3.0
 """A query waits this long for the store's answer, and then goes on with the tombstones that it knows."""
-
-_last_local_change = 0.0
-
-
-def poll_soon() -> None:
-    """Have every release that this process has open look for tombstones before its next query."""
-    global _last_local_change
-    _last_local_change = time.monotonic()
 
 
 class _Version(NamedTuple):
@@ -107,7 +100,8 @@ class LiveShards:
         started = time.monotonic()
         with self._logging_errors():
             has_new = self._extend_log()
-            if (has_new or self._hidden(self._version.manifest)) and not self._reopening.locked():
+            is_watched = self._is_in_place or self._reopening.locked()  # `_call` sees a local manifest change.
+            if not is_watched and (has_new or self._hidden(self._version.manifest)):
                 if self._resident:  # Downloading may take minutes, and later tombstones must not wait for it.
                     _start(self._logging_errors()(self._reopen))
                 else:
@@ -143,7 +137,7 @@ class LiveShards:
 
     def _poll_if_due(self) -> None:
         interval = LOCAL_POLL_SECONDS if self._is_in_place else POLL_SECONDS
-        if self._polled > max(_last_local_change, time.monotonic() - interval):
+        if self._polled > max(tombstone_log.last_local_change, time.monotonic() - interval):
             return
         if self._is_in_place:
             self.poll()

@@ -111,11 +111,12 @@ class Stamp(Record):
             raise damaged(folder.uri(name), fault)
 
     def fault(self, folder: Folder, name: str) -> str | None:
-        """Read the file a block at a time, and return what is wrong with it, or None if it is sound."""
-        is_sound = not self._fault_at(folder, name) or not self._fault_at(folder, self.pending_name)
-        return None if is_sound else self._fault_at(folder, name)  # It may have been put in its place just now.
+        """Return what is wrong with the file, or None if it is sound, either in its place or as a pending file."""
+        is_sound = not self.fault_at(folder, name) or not self.fault_at(folder, self.pending_name)
+        return None if is_sound else self.fault_at(folder, name)  # It may have been put in its place just now.
 
-    def _fault_at(self, folder: Folder, name: str) -> str | None:
+    def fault_at(self, folder: Folder, name: str) -> str | None:
+        """Read the file of this very name a block at a time, and return what is wrong with it, or None."""
         details, digest = folder.details(name), xxhash.xxh3_128()
         if details is None or details["size"] != self.size:
             return "has the wrong size" if details else "is missing"

@@ -74,6 +74,8 @@ def restore(output: Output, last_try: bool) -> list[str]:
             for name in note.files:
                 if name not in stamps or not stamps[name].fault(folder, name):
                     continue
+                if manifests[release].latest(folder) is not manifests[release]:
+                    continue  # The file has just been replaced in an erasure, which a copy would undo.
                 if source := _sound_copy(output, manifests, name, stamps[name]):
                     folder.copy_from(source, name)
                     folder.flush([name])
@@ -103,6 +105,6 @@ def _sound_copy(output: Output, manifests: dict[str, Manifest], name: str, stamp
     """Return the folder of one of these releases in which the file `name` matches `stamp`, if there is one."""
     for release, manifest in manifests.items():
         listed = manifest.files.get(name)
-        if listed and listed.checksum == stamp.checksum and not stamp.fault(output.release(release), name):
+        if listed and listed.checksum == stamp.checksum and not stamp.fault_at(output.release(release), name):
             return output.release(release)
     return None

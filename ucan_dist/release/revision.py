@@ -115,7 +115,7 @@ class Revision:
         """Take the file with this stamp from another release, and return whether there was a sound one."""
         if stamp != self.files[name]:
             source, source_name = self._shared.copies.get(stamp, (None, ""))
-            if source is None or (stamp not in self._shared.written and stamp.fault(source, source_name)):
+            if source is None or (stamp not in self._shared.written and stamp.fault_at(source, source_name)):
                 return False
             try:
                 self.folder.copy_from(source, source_name, stamp.pending_name)

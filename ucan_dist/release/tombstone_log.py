@@ -7,6 +7,7 @@ the last entry that its release has been erased for, so readers hide only the ro
 import itertools
 import re
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,15 @@ from ucan_dist.storage.hashing import fingerprint
 TOMBSTONES = "_tombstones"
 """The log's folder in an output. The underscore hides it from a run whose input holds its output."""
 _ENTRY = "entry.json"
+
+last_local_change = 0.0
+"""When this process last forgot or erased rows, by `time.monotonic`."""
+
+
+def poll_soon() -> None:
+    """Have the releases that this process has open look for changes before their next query, and not a second later."""
+    global last_local_change
+    last_local_change = time.monotonic()
 
 
 class LogEntry(Record):

@@ -102,7 +102,7 @@ class Workspace:
     def _reuse(self, key: str) -> None:
         source, record = self.cached_tasks[key]
         if self._verify or source in self._unflushed:
-            faulty = [name for name, stamp in record.files.items() if stamp.fault(source, name)]
+            faulty = [name for name, stamp in record.files.items() if stamp.fault_at(source, name)]
             if faulty:
                 note_damage(source, faulty)  # Earlier releases may share the files, and can be restored from this one.
                 del self.cached_tasks[key]

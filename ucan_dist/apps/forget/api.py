@@ -11,16 +11,15 @@ import pyarrow as pa
 from ucan_dist.apps.forget.erasure import erase
 from ucan_dist.data.arrays import as_ids, as_name
 from ucan_dist.data.tombstones import EVERY_DOMAIN, Tombstones, tombstones_of
-from ucan_dist.errors import InputError, UcanError, counted, explaining, unknown
+from ucan_dist.errors import InputError, UcanError, counted, explaining, shortened, unknown
 from ucan_dist.progress import Progress
 from ucan_dist.records import Record
-from ucan_dist.release.live import poll_soon
 from ucan_dist.release.output import Output
 from ucan_dist.release.repair import readable_manifests
-from ucan_dist.release.tombstone_log import TombstoneLog
+from ucan_dist.release.tombstone_log import TombstoneLog, poll_soon
 
 MAX_IDS = 1_000_000
-"""The most ids in one call. Every task of a run is sent the tombstones, and this many take 40 MB."""
+"""The most ids in one call. Each worker of a run holds the tombstones, and this many take about 200 MB there."""
 
 Ids = str | int | Sequence[str | int]
 Domain = str | Sequence[str | None] | None
@@ -80,17 +79,15 @@ def unforget(output: str | Path, ids: Ids, domain: Domain = None) -> list[str]:
         opened = Output.reached(str(output))
         ids_by_tombstone, wanted = _as_tombstones(opened, ids, domain, known_domains_only=False)
         while True:
-            in_force = (log := TombstoneLog.read(opened.folder)).after()
-            held = {
-                name: {stone for stone in own if wanted.has(stone, name)} for name, own in in_force.by_domain.items()
-            }
-            restored = Tombstones(held)
-            for stone in (wanted.in_any_domain & in_force.by_domain.get(EVERY_DOMAIN, set())) - held.get(
-                EVERY_DOMAIN, set()
-            ):
-                raise InputError(
-                    f'The id "{ids_by_tombstone[stone]}" is forgotten in every domain. Leave out the domain.'
-                )
+            log = TombstoneLog.read(opened.folder)
+            in_force = log.after()
+            left = in_force - wanted
+            if too_wide := wanted.in_any_domain & set(left.by_domain.get(EVERY_DOMAIN, ())):
+                example = shortened(ids_by_tombstone[min(too_wide)])
+                raise InputError(f'The id "{example}" is forgotten in every domain. Leave out the domain.')
+            restored = Tombstones(
+                {name: own - left.by_domain.get(name, set()) for name, own in in_force.by_domain.items()}
+            )
             with opened.folder.refusing_if_unwritable():
                 if not restored or log.try_to_add(Tombstones(), restored):
                     poll_soon()

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ucan_dist.apps.forget.rows import erase_rows
-from ucan_dist.apps.forget.summaries import erase_summaries
 from ucan_dist.errors import UcanError
 from ucan_dist.progress import Progress
 from ucan_dist.release.cache import purge_cache
@@ -132,15 +130,19 @@ class _OutputEraser:
         if not tombstones:
             self._shared.offer(folder, manifest)
             return
+        # These bring in FAISS and the page's templates, for which neither a tombstone nor an ordinary run should wait.
+        from ucan_dist.apps.forget.rows import erase_rows
+        from ucan_dist.apps.forget.summaries import erase_summaries
+
         revision = Revision(folder, manifest, self._shared, (manifest.erased, *sorted(manifest.first_names.items())))
         try:
             erased = erase_rows(revision, tombstones, self._known_ids)
             erase_summaries(self._output, revision, tombstones, erased)
-        except UcanError:
+        except (UcanError, OSError):
             self._check_held()
             install(folder, manifest)  # This removes the files that were written for nothing.
             raise
-        fields = {"erased": self.log.mark, "shards": erased.shards}
+        fields: dict[str, object] = {"erased": self.log.mark, "shards": erased.shards}
         if erased.shards != manifest.shards:
             fields["built_shards"] = manifest.shard_sizes()
         if revision.commit(self._check_held, **fields) and revision.files != manifest.files:

@@ -14,13 +14,14 @@ import pyarrow.parquet as pq
 
 from ucan_dist.data.arrays import plain
 from ucan_dist.data.arrow_vectors import vector_matrix
-from ucan_dist.data.keys import find_sorted
+from ucan_dist.data.keys import domains_holding, find_sorted, row_keys
 from ucan_dist.data.row_ranges import RowRange
 from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.index.row_files import arrow_file
 from ucan_dist.release.aligned import SPACE_KEY, plain_parquet, to_parquet
 from ucan_dist.release.revision import DROPPED, UNCHANGED
 from ucan_dist.storage.frames import table_frame, unframe
+from ucan_dist.storage.hashing import hash_strings
 
 
 class AlignedEdit(NamedTuple):
@@ -46,7 +47,7 @@ class AlignedEdit(NamedTuple):
 def erase_aligned(tombstones: Tombstones, data: bytes) -> tuple[Any, AlignedEdit]:
     """Write an aligned file again, with the same row groups, and with statistics and checksums of the rows left."""
     parquet = pq.ParquetFile(pa.BufferReader(data))
-    tables, removed, numbers, groups, lost = [], [], [], [], []
+    tables, removed, numbers, groups, lost = [], [], [], list[tuple[str, int]](), []
     for group in range(parquet.num_row_groups):
         table = parquet.read_row_group(group, use_threads=False).replace_schema_metadata()
         domain = table["domain"][0].as_py()
@@ -124,16 +125,22 @@ def erase_rejects(tombstones: Tombstones, data: bytes) -> tuple[Any, list[str]]:
     ).to_pylist()
 
 
-def erase_sorted_keys(row_keys: np.ndarray, data: bytes) -> tuple[Any, np.ndarray]:
-    """Erase a file of the lookup table. The findings are those of `row_keys` that it had."""
-    stored = np.frombuffer(data, "<u8")
-    positions = find_sorted(stored, row_keys)[1]
-    return np.delete(stored, positions) if len(positions) else UNCHANGED, stored[positions]
+def erase_lookup(
+    tombstones: Tombstones, ids: pa.Array, domains: Sequence[str], data: bytes
+) -> tuple[Any, tuple[np.ndarray, set[str]]]:
+    """Erase a file of sorted keys for these ids, in any of `domains`. The findings are the keys and their domains."""
+    stored, names = np.frombuffer(data, "<u8"), pa.array(domains, pa.string())
+    id_positions, domain_positions = domains_holding(stored, hash_strings(ids), hash_strings(names))
+    ids, names = ids.take(id_positions), names.take(domain_positions)
+    forgotten = tombstones.find(ids, names)
+    found = row_keys(ids.take(forgotten), names.take(forgotten))
+    findings = found, set(names.take(forgotten).to_pylist())
+    return np.delete(stored, stored.searchsorted(found)) if len(found) else UNCHANGED, findings
 
 
-def drop_if_holding(row_keys: np.ndarray, data: bytes) -> tuple[str, None]:
-    """Drop a file of uint64 if any of them is among the sorted `row_keys`."""
-    return DROPPED if len(find_sorted(row_keys, np.frombuffer(data, "<u8"))[0]) else UNCHANGED, None
+def drop_if_holding(keys: np.ndarray, data: bytes) -> tuple[str, None]:
+    """Drop a file of uint64 if any of them is among the sorted `keys`."""
+    return DROPPED if len(find_sorted(keys, np.frombuffer(data, "<u8"))[0]) else UNCHANGED, None
 
 
 def _without(table: pa.Table, positions: np.ndarray) -> pa.Table:

@@ -21,7 +21,7 @@ from ucan_dist.apps.forget.text import names_forgotten_id, without_ids
 from ucan_dist.cores import usable_cores
 from ucan_dist.data import keys
 from ucan_dist.data.row_ranges import RowRange
-from ucan_dist.data.tombstones import Tombstones, tombstones_of
+from ucan_dist.data.tombstones import Tombstones
 from ucan_dist.errors import UcanError
 from ucan_dist.index.removal import without_rows
 from ucan_dist.index.shard import Shard
@@ -225,28 +225,19 @@ class _RowEraser:
             return
         scans = {key: record for key, record in self._records.items() if key.startswith("keys-")}
         domains = {name for record in scans.values() for name in record["result"]["tallies"]}
-        by_domain = self._keys_by_domain(domains | self._manifest.shards.keys())
-        row_keys = np.unique(np.concatenate([np.empty(0, np.uint64), *by_domain.values()]))
-        lookup = self._manifest.lookup
-        files = [lookup[bucket] for bucket in np.unique(keys.bucket_of(row_keys, len(lookup)))]
+        ids, lookup = pa.array(sorted(self._erased.ids)), self._manifest.lookup
+        files = [lookup[bucket] for bucket in np.unique(keys.bucket_of(hash_strings(ids), len(lookup)))]
         files += [file for file in self._manifest.files if file.startswith("lookup/") and file not in lookup]
-        change = functools.partial(row_files.erase_sorted_keys, row_keys)
-        found = np.concatenate([row_keys[:0], *_side_by_side(lambda file: self._revision.edit(file, change), files)])
-        holding = {name for name, own in by_domain.items() if np.isin(own, found).any()}
+        change = functools.partial(
+            row_files.erase_lookup, self._tombstones, ids, sorted({*domains, *self._manifest.shards})
+        )
+        row_keys, holding = zip(*_side_by_side(lambda file: self._revision.edit(file, change), files), strict=True)
+        holders = set().union(*holding)
         files = [
-            file for scan in scans.values() if holding & scan["result"]["tallies"].keys() for file in scan["files"]
+            file for scan in scans.values() if holders & scan["result"]["tallies"].keys() for file in scan["files"]
         ]
-        change = functools.partial(row_files.drop_if_holding, np.unique(found))
-        _side_by_side(lambda file: self._revision.edit(file, change), files)
-
-    def _keys_by_domain(self, domains: Iterable[str]) -> dict[str, np.ndarray]:
-        """Return the keys that the ids found would have in each domain in which they are forgotten."""
-        ids = pa.array(sorted(self._erased.ids))
-        hashes, tombstones = hash_strings(ids), tombstones_of(ids)
-        return {
-            name: keys.combine(hashes[self._tombstones.hold_in(tombstones, name)], hash_strings(pa.array([name])))
-            for name in domains
-        }
+        drop = functools.partial(row_files.drop_if_holding, np.unique(np.concatenate(row_keys)))
+        _side_by_side(lambda file: self._revision.edit(file, drop), files)
 
     def _settle_record(self, key: str, record: dict[str, Any]) -> None:
         """Give a record the new stamps of its files, or drop it if it no longer holds. The task is then done again."""

@@ -41,10 +41,10 @@ class Release:
     `name` picks a release other than the current one. Files are opened when they are first needed, and threads may
     share the object. A search or recommendation that comes from a failed domain, or looks within one, issues a
     `FailedAlignmentWarning`. The `answer_` methods, which the service and the export use, return their warnings
-    instead.
+    instead. Rows that `ucan forget` names leave its answers within seconds.
 
-    The keyword arguments are for the service. With `resident`, every file is checked and copied at once, and the store
-    is read again only for a `vector_release`. `elsewhere` returns a client for shards that other processes hold.
+    The keyword arguments are for the service. With `resident`, every file is checked and copied at once, and a query
+    reads the store only for a `vector_release`. `elsewhere` returns a client for shards that other processes hold.
     """
 
     def __init__(
@@ -67,6 +67,7 @@ class Release:
         self.name, self.domains = manifest.name, list(manifest.shards)
         self.space = self.manifest.space
         """The id of the space that the aligned vectors are in. Releases with the same id have comparable vectors."""
+        self._alignment: tuple[Manifest, Alignment] | None = None
         self._others = OtherReleases(self._output, self.manifest)
         self.weight: str | None = self.manifest.settings["columns"]["weight"]
         shards = elsewhere(manifest) if elsewhere else self._live
@@ -89,11 +90,15 @@ class Release:
         """Each domain's verdict and figures, as `ucan report --json` prints them."""
         return self._live.report()
 
-    @functools.cached_property
+    @property
     def alignment(self) -> Alignment:
         """The fitted maps, which turn raw vectors into aligned ones. Reading this loads torch."""
-        alignment = Alignment.from_files(*self._alignment_files)
-        return dataclasses.replace(alignment, provenance=release_provenance(self.folder, self.manifest))
+        manifest, known = self.manifest, self._alignment
+        if known is None or known[0] is not manifest:  # Its provenance has rows, which an erasure may have removed.
+            alignment = known[1] if known else Alignment.from_files(*self._alignment_files)
+            provenance = release_provenance(self.folder, manifest)
+            known = self._alignment = manifest, dataclasses.replace(alignment, provenance=provenance)
+        return known[1]
 
     def alignment_for(self, vector_release: str | None) -> Alignment:
         """Return the maps that take raw vectors of the named release's embedding model into this release's space.
