@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 import torch
 
@@ -87,7 +86,7 @@ def cross_validate(
     queued: list[tuple[Scores, list[Retrieval]]] = []
 
     def probe_inputs() -> Iterator[ProbePair | None]:  # The probes take their rows a stack at a time, to bound memory.
-        for candidate, is_tested in zip_longest(candidates, tested, fillvalue=False):
+        for candidate, is_tested in zip(candidates, tested or [False] * len(candidates), strict=True):
             scores, retrievals, inputs = candidate.validator.queue(candidate, is_tested, probed)
             queued.append((scores, retrievals))
             yield inputs
