@@ -61,8 +61,9 @@ def measure_service(client, output, release):
     def with_fields(bodies, **fields):
         return [body | fields for body in bodies]
 
+    client.send("/health")  # which opens the connection
+    client.measure("By vector, as the service's first query", "/search", by_vector)
     client.measure("By id", "/search", by_id)
-    client.measure("By vector", "/search", by_vector)
     client.measure("By id, expecting a space", "/search", with_fields(by_id, expect_space=release.space))
     client.measure("By id, expecting another space (409)", "/search", with_fields(by_id, expect_space="x"), 409)
     client.measure("By id, in every domain", "/search", with_fields(by_id, within=None))

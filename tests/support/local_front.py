@@ -90,6 +90,7 @@ async def local_front(folder, host="127.0.0.1", port=0, token_required=False, pr
         local = LocalFront()
         settings = Settings(output=str(folder), **{"poll_seconds": 1_000, "wait": False} | settings)
         await front.Front.__init__(local, settings, [], token_required)
+        await local.check_health()
         try:
             yield local
         finally:

@@ -1,6 +1,9 @@
 """The front: the Serve replica that takes HTTP requests and answers them from the current release."""
 
 import asyncio
+import contextlib
+import json
+import socket
 from collections.abc import Sequence
 
 import uvicorn
@@ -10,9 +13,9 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ucan_dist.cluster import ray_internals
-from ucan_dist.errors import InputError
+from ucan_dist.errors import InputError, UcanError
 from ucan_dist.release.query.opened import Release
-from ucan_dist.serve import access
+from ucan_dist.serve import access, handlers
 from ucan_dist.serve.connection import http_server
 from ucan_dist.serve.held_back import HeldBack
 from ucan_dist.serve.metrics import Metrics, exposition
@@ -20,7 +23,7 @@ from ucan_dist.serve.pins import PinnedReleases
 from ucan_dist.serve.proxy_bodies import ProxyBodies
 from ucan_dist.serve.refusal_log import RefusalLog
 from ucan_dist.serve.routes import create_app
-from ucan_dist.serve.schemas import ServiceState
+from ucan_dist.serve.schemas import SearchRequest, ServiceState
 from ucan_dist.serve.settings import Settings
 from ucan_dist.serve.spread import HolderPool, ask_all_replicas
 from ucan_dist.serve.watcher import ReleaseWatcher
@@ -33,6 +36,7 @@ class Front:
     then refuses to start, since it would serve without authentication.
     """
 
+    _listener: socket.socket | None = None
     _server: uvicorn.Server | None = None
 
     async def __init__(self, settings: Settings, holders: Sequence[DeploymentHandle], token_required: bool) -> None:  # type: ignore[misc]
@@ -58,6 +62,7 @@ class Front:
         while settings.wait and self._watcher.release is None:
             await asyncio.sleep(settings.poll_seconds)
             await self._watcher.poll()
+        await asyncio.to_thread(self._warm_up)
         loops = [
             self._watcher.poll_forever(settings.poll_seconds),
             self._pins.sweep_forever(),
@@ -76,9 +81,18 @@ class Front:
             settings.output,
         )
         if settings.listen:
+            self._listener = access.listening_socket(host, port, shared=settings.replicas > 1)
+
+    async def check_health(self) -> None:
+        """Start this front's own HTTP server, if it has one, or raise the error that has ended it.
+
+        Serve first calls this at the very end of a replica's start, whose last steps would hold up a first request.
+        """
+        if self._listener and not self._server:
             self._server = http_server(self._app)
-            listener = access.listening_socket(host, port, shared=settings.replicas > 1)
-            self._server_task = asyncio.create_task(self._server.serve([listener]))
+            self._server_task = asyncio.create_task(self._server.serve([self._listener]))
+        elif self._server and self._server_task.done():
+            self._server_task.result()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """Give Serve the application for its proxy's requests. `serve.ingress()` calls this after `__init__`."""
@@ -126,6 +140,15 @@ class Front:
         if self._holders:
             await self._holders.open_release(name)
         return release
+
+    def _warm_up(self) -> None:
+        """Answer one search by vector, so that the first caller does not pay for what libraries set up on first use."""
+        with contextlib.suppress(UcanError):  # There may be no release yet, or no row in its target.
+            release = self._watcher.current()
+            target = release.manifest.target
+            vector = [1.0] * release.report.widths.get(target, release.manifest.dimension)
+            request = json.dumps({"vector": vector, "domain": target, "within": target})
+            handlers.search(release, [SearchRequest.parse(request.encode())])
 
     def _release_name(self) -> str | None:
         return self._watcher.release.name if self._watcher.release else None
