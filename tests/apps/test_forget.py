@@ -163,6 +163,7 @@ def test_a_kill_at_any_write_leaves_whole_releases_and_the_same_command_finishes
     assert allowed > 20
 
 
+@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 def test_two_at_once_both_take_effect_and_no_query_fails_meanwhile(place, monkeypatch):
     monkeypatch.setattr(lock, "POLL_SECONDS", 0.1)
     copy_folder(FORMAT1 / "out", place)
@@ -205,7 +206,8 @@ def test_a_domain_and_then_the_release_can_lose_its_last_row(stored, ucan):
     ucan_dist.forget(stored, [f"north-{number}" for number in range(400)])
     assert traces([stored], "north-399", "north", []) == {}
     assert ucan("releases", stored, "--verify").code == ucan("report", stored).code == 0
-    assert ucan("search", stored, "north-0", "--within", "north").code == 2
+    for command in (["search", "north-0"], ["get", "north-0"], ["measure", "--feature", "category"]):
+        assert "all of them have been forgotten" in ucan(command[0], stored, *command[1:]).err
 
 
 def test_the_command_reports_typos_and_takes_them_back(stored, ucan):

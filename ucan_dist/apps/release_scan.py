@@ -28,6 +28,7 @@ class ReleaseScan:
     """
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        manifest.check_has_rows()
         manifest.check_sizes(folder)
         self._reader = AlignedReader.of_release(folder, manifest)
         files = sorted(name for name in manifest.files if name.startswith(f"{ALIGNED}/"))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import xxhash
 from pydantic import model_validator
 
-from ucan_dist.errors import UcanError
+from ucan_dist.errors import InputError, UcanError
 from ucan_dist.index.shard import Shard
 from ucan_dist.records import Ranking, Record
 from ucan_dist.storage.damage import Damaged, damaged, note_damage
@@ -193,6 +193,11 @@ class Manifest(Record):
             if (stored := read_manifest(folder)) and stored.erased != self.erased:
                 return stored
         return self
+
+    def check_has_rows(self) -> None:
+        """Raise an `InputError` if there is nothing to query or read."""
+        if not self.shards:
+            raise InputError(f"Release {self.name} has no rows, since all of them have been forgotten.")
 
     def shard_sizes(self) -> dict[str, int]:
         """Return the bytes of each shard as it was built, by name. An erasure changes neither them nor their order."""

@@ -47,6 +47,7 @@ class Lookup:
 
         With a `domain`, only that domain is looked in. An unknown id is an error, unless `skip_unknown` is set.
         """
+        self._manifest.check_has_rows()
         id_positions, candidate_domains, row_keys = self._candidates(hash_strings(ids), domain)
         groups = equal_runs(candidate_domains)
         requests = [

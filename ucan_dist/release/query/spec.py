@@ -69,6 +69,7 @@ class SpecChecker:
 
     def check(self, spec: QuerySpec, num_queries: int) -> tuple[Scopes, tuple[str, ...]]:
         """Return where each query looks, and the names of the fields."""
+        self._manifest.check_has_rows()
         scopes = self._scopes(spec.within, num_queries)
         if not isinstance(spec.k, int | np.integer) or not 1 <= spec.k <= MAX_K:
             raise InputError(f"k should be a whole number from 1 to {MAX_K:,}. Found {shortened(repr(spec.k))}.")
