@@ -23,14 +23,14 @@ from ucan_dist.storage.retries import retry_transient
 
 REFERENCE_SEARCH_SECONDS = 0.02
 """What `_slowness` times, on the machine that the other figures are from."""
-STARTING_SECONDS = 12
-"""Starting and stopping Ray and its workers, which more cores hardly shorten."""
+STARTING_SECONDS, TRAINING_START_SECONDS = 7, 7
+"""Starting and stopping Ray, and then Tune and Train, which more cores hardly shorten."""
 SECONDS_PER_VALUE = 3e-8
 """Mapping, writing and indexing one number of one row."""
 SECONDS_PER_ROW = 2e-6
 """Hashing, checking and storing one row's id."""
-DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION = 0.3, 2e-3
-"""Checking a domain of FULL_SAMPLE rows against the target, which every run does, and setting up its shard."""
+DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION = 0.3, 2.5e-3
+"""Scoring a domain of FULL_SAMPLE rows whose map is not fitted, and setting up its shard."""
 FIT_SECONDS, FIT_SECONDS_PER_DIMENSION = 0.8, 1e-2
 """Fitting the start of such a domain, and scoring it."""
 FULL_SAMPLE, SAMPLE_POWER = 20_000, 0.3
@@ -39,7 +39,7 @@ SECONDS_PER_WEIGHT_AND_ROW = 1.6e-10
 """A step of training, for each weight of the generator and the discriminator and each row of the batch."""
 LONGEST_SEARCH_SECONDS = 90
 """A search for one domain's rotation that fails after every attempt."""
-WORKER_BYTES = 0.7e9
+WORKER_BYTES = 0.9e9
 """A worker with torch, Arrow and FAISS loaded, a batch of rows, and its share of Ray's own processes."""
 SAMPLE_COPIES, SHARD_COPIES = 10, 2.5
 """The copies of a sample's or a shard's vectors that a worker holds at its peak. Those of the target count too."""
@@ -77,10 +77,11 @@ class Workload:
         passes = 1 + bool(self.sources)  # A fit draws its samples in a pass of its own.
         reading = passes * rows * _reading_seconds(plan) / min(cores, len(plan.parts))
         mapping = rows * (SECONDS_PER_ROW + self.dimension * SECONDS_PER_VALUE)
-        checking = sum(self._scored(name, DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION) for name in self.rows)
-        fitting = sum(self._scored(name, FIT_SECONDS, FIT_SECONDS_PER_DIMENSION) for name in self.sources)
-        fitting += len(self.sources) * self._training_seconds()
-        expected = STARTING_SECONDS + mapping / cores + checking / min(cores, len(self.rows)) + fitting / workers
+        unfitted, training = self.rows.keys() - set(self.sources), self._training_seconds()
+        checking = sum(self._scored(name, DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION) for name in unfitted)
+        fitting = sum(self._scored(name, FIT_SECONDS, FIT_SECONDS_PER_DIMENSION) + training for name in self.sources)
+        expected = STARTING_SECONDS + (mapping + checking) / cores + fitting / workers
+        expected += TRAINING_START_SECONDS if training and self.sources else 0
         searching = math.ceil(len(self.sources) / workers) * LONGEST_SEARCH_SECONDS * self._may_search
         return reading + slowness * expected, slowness * searching
 
