@@ -23,7 +23,7 @@ from ucan_dist.storage.retries import retry_transient
 
 REFERENCE_SEARCH_SECONDS = 0.02
 """What `_slowness` times, on the machine that the other figures are from."""
-STARTING_SECONDS, TRAINING_START_SECONDS = 7, 7
+STARTING_SECONDS, TRAINING_START_SECONDS = 8, 4
 """Starting and stopping Ray, and then Tune and Train, which more cores hardly shorten."""
 SECONDS_PER_VALUE = 3e-8
 """Mapping, writing and indexing one number of one row."""

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from ucan_dist.align.starts.closed_form import IDENTITY_WEIGHT, count_anchors
 from ucan_dist.align.starts.cross_validation import Candidate
 from ucan_dist.align.starts.label_free import LEAST_REFINING_ROWS, REFINING_STARTS, LabelFreeChooser
@@ -13,6 +11,7 @@ from ucan_dist.align.starts.target_geometry import TargetGeometry, centred_rows
 from ucan_dist.data.split import Sample
 from ucan_dist.evaluate.judging import ANCHORED_STARTS
 from ucan_dist.evaluate.overlap import Overlap, overlap_by_geometry, overlap_by_labels
+from ucan_dist.numerics.low_rank import Matrix
 
 ROTATING_STARTS = (*ANCHORED_STARTS, "searched")
 """The starts that may rotate a source any distance. Labels choose one only if it retrieves them better than chance."""
@@ -39,7 +38,7 @@ class SourceState:
     forced: bool
     """Whether the user named the start, and it can be fitted."""
     note: str
-    rotation: Tensor | None = None
+    rotation: Matrix | None = None
     """(d, d), from the rotation search."""
     searched_in_vain: bool = False
     labels_are_informative: bool = False

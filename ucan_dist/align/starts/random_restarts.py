@@ -26,6 +26,7 @@ from ucan_dist.align.starts.registration import anneal, best_distinct, direction
 from ucan_dist.device import fast_dtype, seeded
 from ucan_dist.numerics.kmeans import assign, k_means_of_each
 from ucan_dist.numerics.linalg import Spectrum, nearest_rotation
+from ucan_dist.numerics.low_rank import dense
 from ucan_dist.numerics.neighbours import hub_penalty, nearest
 
 STANDOUT_RATIO = 0.95
@@ -161,7 +162,7 @@ def _plan_levels(source: PointCloud, target: PointCloud) -> list[_Level]:
 def _refine(source: PointCloud, target: PointCloud, matrix: Tensor) -> tuple[Tensor, float]:
     """Return the rotation after self-learning, and the mean cosine distance from a row to its nearest target row."""
     stages = [(source.rows[:count], target.rows[:count]) for count in LEARNING_ROWS]
-    matrix = nearest_rotation(self_learn(stages, matrix))
+    matrix = nearest_rotation(dense(self_learn(stages, matrix)))
     rotated = normalize(source.rows[:: max(1, len(source.rows) // 2_000)] @ matrix, dim=1)
     return matrix, 1 - float(nearest(rotated, target.rows, 1)[0].mean())
 
