@@ -24,10 +24,10 @@ sys.stdin.read()
 
 
 @contextlib.contextmanager
-def serving(*modules):
+def serving(*modules, **variables):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         (Path(folder) / "worker.py").write_text(WORKER)
-        with fork_server.fork_server(Path(folder), modules, {}) as server:
+        with fork_server.fork_server(Path(folder), modules, variables) as server:
             yield server
 
 
@@ -43,7 +43,8 @@ def worker_of(server, **context):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("colorsys", "numpy.random") as server:
+    """NumPy and Arrow both start threads here, which are no obstacle."""
+    with serving("colorsys", "numpy.random", "pyarrow", OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2") as server:
         yield server
 
 
@@ -77,7 +78,5 @@ def test_nothing_is_forked_once_an_import_has_started_a_thread(tmp_path, monkeyp
 
 def test_an_open_gpu_is_an_obstacle_to_forking(tmp_path, monkeypatch):
     monkeypatch.setattr(fork_server, "_GPU_DEVICES", (str(tmp_path / "nvidia"),))
-    monkeypatch.setattr("threading.active_count", lambda: 1)
-    assert fork_server._obstacle_to_forking() is None
     with (tmp_path / "nvidiactl").open("w"):
         assert "GPU" in fork_server._obstacle_to_forking()

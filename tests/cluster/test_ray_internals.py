@@ -163,6 +163,8 @@ def test_ray_starts_its_optional_processes_through_what_is_replaced():
     assert "ray._private.parameter.RayParams(" in inspect.getsource(ray.init)
     assert "ray._private.services.start_api_server(" in inspect.getsource(node)
     assert "ray._private.utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    assert "_build_python_executable_command_memory_profileable(" in inspect.getsource(services.start_raylet)
+    assert "dashboard_utils.get_all_modules(" in (Path(ray.__file__).parent / "dashboard/agent.py").read_text()
     for option in ("no_monitor", "include_log_monitor", "setup_worker_path"):
         assert f"self._ray_params.{option}" in inspect.getsource(node)
 

@@ -5,7 +5,9 @@ and `search` load neither torch nor Ray.
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 import os
 import re
 import sys
@@ -25,7 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code. An error is printed as one line, unless `UCAN_DEBUG` is set."""
     options = parser().parse_args(arguments)
     signals = StopSignals(resumes=getattr(options, "resumes", False))
-    is_quick = arguments is None and getattr(options, "is_quick", False)  # With arguments, the process is a caller's.
+    owns_process = arguments is None  # With arguments, the process is a caller's.
+    is_quick = owns_process and getattr(options, "is_quick", False)
+    if owns_process:  # As it exits, Python would spend a second on collecting the objects of torch and Ray.
+        atexit.register(gc.freeze)
     try:
         with signals, lines_on_stderr(), quick_start() if is_quick else contextlib.nullcontext():
             options.act(options)

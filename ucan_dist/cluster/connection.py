@@ -34,6 +34,13 @@ _RAY_VARIABLES = {
     "RAY_AIR_NEW_OUTPUT": "0",  # this and the next keep Tune from printing and writing logs of its own
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
 }
+_ALLOCATOR_VARIABLES = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),  # the most that glibc allows
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),  # room for a batch of rows and its aligned copy
+    "MIMALLOC_PURGE_DELAY": "5000",  # in milliseconds, which outlasts the gap between two tasks
+}
+"""A run's workers keep freed memory for their next batch. glibc and Arrow's allocator would give it back to the system
+at once, and faulting it in again doubled the system time of building shards. The user's own values win."""
 _FORWARDED_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "UCAN_DEBUG")
 """Workers get these from the driver. Credentials are left out, since anyone who can see the cluster could read them."""
 _JOB_WORKING_DIR = "/runtime_resources/working_dir_files/"
@@ -76,6 +83,8 @@ class Cluster:
     def ray(self) -> Any:
         """The `ray` module, connected. It must not be imported earlier, since it reads its settings on import."""
         variables = _RAY_VARIABLES | {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
+        if self._preload.workers:
+            variables |= {name: os.environ.get(name, value) for name, value in _ALLOCATOR_VARIABLES.items()}
         self._cleanup.enter_context(environment(variables))
         self._cleanup.enter_context(quiet_ray())
         if not _has_started_ray():
@@ -100,7 +109,7 @@ class Cluster:
         """
         load = self.ray.remote(import_modules).options(name="ucan-import", max_retries=0)
         for _ in range(0 if "ray.data" in sys.modules else min(task_count, self.capacity.cpus)):
-            load.remote(["ray.data"])
+            load.remote(["ray.data", *self._preload.workers])
         import_modules(["ray.data", *self._preload.driver])
 
     @functools.cached_property

@@ -5,9 +5,8 @@ A new process takes 2 to 5 CPU seconds to import Ray, torch and this package. A 
 second, shares those libraries' memory with the others, and from there on runs Ray's own worker code.
 
 Forking is safe only from a process with no thread that could hold a lock, and with no CUDA context. The driver may
-have both, so the server is a new process that does nothing but import. Should an import start a Python thread or open
-a GPU all the same, the server ends, and every worker starts in the ordinary way. Arrow's allocator does start a native
-thread, but handles a fork itself.
+have both, so the server is a new process that does nothing but import. Should an import leave a thread running or open
+a GPU all the same, the server ends, and every worker starts in the ordinary way.
 """
 
 import contextlib
@@ -32,6 +31,10 @@ CAN_FORK = sys.platform == "linux"
 """The system libraries of macOS do not survive a fork."""
 _GPU_DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd")
 """The files that a process has open once it has initialised CUDA, CUDA under WSL, or ROCm."""
+_ALLOCATOR_THREAD = "jemalloc_bg_thd"
+"""The name of the thread with which Arrow's allocator returns memory. It lasts, but the allocator handles a fork."""
+_EXITING_FLAG = 0x4
+"""Linux's `PF_EXITING`. A thread that has been joined can still be listed for a moment, with this flag."""
 _SERVER_PROGRAM = f"""
 import gc, json, sys
 gc.disable()
@@ -103,10 +106,23 @@ def serve(listener_fd: int, modules: Sequence[str]) -> None:
 
 def _obstacle_to_forking() -> str | None:
     """Return in words what a child of this process would inherit in a broken state, or None if there is nothing."""
-    if threading.active_count() > 1:
-        return "an import has started a thread"
-    open_files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    return "an import has opened a GPU" if any(file.startswith(_GPU_DEVICES) for file in open_files) else None
+    if any(os.path.realpath(link).startswith(_GPU_DEVICES) for link in Path("/proc/self/fd").iterdir()):
+        return "an import has opened a GPU"
+    # A library that is ready for a fork, as OpenBLAS is, ends its threads first. So only those that outlast one count.
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    threads = [name for name in _thread_names() if name != _ALLOCATOR_THREAD]
+    return "an import has started a thread" if len(threads) > 1 else None
+
+
+def _thread_names() -> Iterator[str]:
+    """Yield the name of each thread of this process, native ones included, except those that are ending."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            name, _, fields = (thread / "stat").read_text().partition("(")[2].rpartition(")")
+            if not int(fields.split()[6]) & _EXITING_FLAG:
+                yield name
 
 
 def _become_worker(launcher: socket.socket) -> None:

@@ -10,7 +10,7 @@ class Preload(NamedTuple):
     """The names of the modules to import while Ray starts."""
 
     workers: Sequence[str] = ()
-    """An embedded Ray imports these once, and forks all its workers from that process."""
+    """An embedded Ray imports these once, and forks its workers from that process. Elsewhere each worker does."""
     driver: Sequence[str] = ()
     """The driver imports these once it has connected, when it would otherwise only wait for its first workers."""
 

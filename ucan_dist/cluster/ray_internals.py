@@ -152,6 +152,11 @@ NO_DASHBOARD = "127.0.0.1:none"
 
 Train and Data ask the dashboard about their actors and tasks. With no address they would wait 40 s for one, and with
 Ray's default they would send the token to whatever listens on port 8265."""
+_AGENT_WITHOUT_MODULES = (
+    "import runpy, sys, ray.dashboard.utils as utils; utils.get_all_modules = lambda _: []; "
+    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+"""Runs the dashboard's agent, which a raylet needs, without its modules. Even a minimal one would import them all."""
 
 
 def is_ray_client() -> bool:
@@ -189,7 +194,7 @@ def lean_head(worker_script: str | None) -> Iterator[None]:
     """Have the block's `ray.init` start only the processes that a private Ray needs, for which it has no options.
 
     Each of these takes one to three CPU seconds to start: the autoscaler's monitor, the monitor that sends workers'
-    logs to the driver, the dashboard's head, which without a dashboard only reports usage, and the optional half of
+    logs to the driver, the dashboard's head, which without a dashboard only reports usage, and the modules of
     its agent. `worker_script`, if given, is what the raylet runs to start a worker.
     """
     from ray._private import parameter, ray_constants, services, utils
@@ -197,7 +202,14 @@ def lean_head(worker_script: str | None) -> Iterator[None]:
     parameters = functools.partial(
         parameter.RayParams, no_monitor=True, include_log_monitor=debugging(), setup_worker_path=worker_script
     )
+    python_for = services._build_python_executable_command_memory_profileable
+
+    def lean_python_for(component: str, session_folder: str) -> list[str]:
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return python_for(component, session_folder) + (["-P", "-c", _AGENT_WITHOUT_MODULES] if is_agent else [])
+
     with (
+        _replaced(services, python_for.__name__, lean_python_for),
         _replaced(parameter, "RayParams", parameters),
         _replaced(services, "start_api_server", lambda *_, **__: ("", None)),
         _replaced(utils, "get_dashboard_dependency_error", ImportError),

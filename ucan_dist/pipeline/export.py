@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ucan_dist.cluster.connection import Cluster
+from ucan_dist.cluster.imports import Preload
 from ucan_dist.cluster.spread import map_with_tasks
 from ucan_dist.config import Resources
 from ucan_dist.data.arrays import unit_rows
@@ -61,7 +62,8 @@ def export(release: Release, source: str, spec: QuerySpec, to: str, address: str
         )
     folder.check_writable()
     todo = [item for item in files.items() if item[0] not in existing]
-    with explaining(), Cluster(address, Resources()) as cluster, progress.stage("export"):
+    cluster = Cluster(address, Resources(), preload=Preload(workers=[__name__]))
+    with explaining(), cluster, progress.stage("export"):
         work = functools.partial(_export, release.output, release.name, version, spec, folder)
         try:
             if todo:
