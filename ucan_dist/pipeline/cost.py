@@ -25,7 +25,7 @@ REFERENCE_SEARCH_SECONDS = 0.02
 """What `_slowness` times, on the machine that the other figures are from."""
 STARTING_SECONDS, TRAINING_START_SECONDS = 8, 4
 """Starting and stopping Ray, and then Tune and Train, which more cores hardly shorten."""
-SECONDS_PER_VALUE = 3e-8
+SECONDS_PER_VALUE = 6e-8
 """Mapping, writing and indexing one number of one row."""
 SECONDS_PER_ROW = 2e-6
 """Hashing, checking and storing one row's id."""
