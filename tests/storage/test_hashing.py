@@ -21,3 +21,11 @@ def test_a_long_id_keeps_its_released_hash_and_takes_no_array_step_for_each_word
     monkeypatch.setattr(hashing, "scramble", lambda values: steps.append(len(values)) or scramble(values))
     assert hash_strings(pa.array(["x" * 1_000_003, *map(str, range(100))]))[0] == 0x9772C4C58E519D6
     assert steps == [101, 101]
+
+
+def test_a_vector_has_the_same_hash_in_any_block(monkeypatch):
+    vectors = np.random.default_rng(0).normal(size=(50, 7)).astype(np.float32)
+    whole = hashing.hash_vectors(vectors)
+    monkeypatch.setattr(hashing, "_BLOCK_VALUES", 30)
+    assert hashing.hash_vectors(vectors).tolist() == whole.tolist()
+    assert len(set(whole)) == len(vectors)
