@@ -20,7 +20,7 @@ from large_input import write_input
 from measuring import markdown, stay_on_loopback
 
 GROUP_ROWS, DIMENSION, BUCKETS, FILES_PER_TASK = 6, 128, 64, 16
-ALIGNED_GROUP_BYTES = 4_400
+ALIGNED_GROUP_BYTES = 3_600
 """About what one row group of that many rows takes, with its share of the footer."""
 
 

@@ -14,8 +14,8 @@ def argmax(scores: Tensor) -> Tensor:
     # NumPy has no bfloat16. As integers, the bits of positive floats are in order, and those of negative ones reversed.
     bits = scores.detach().view(torch.int16).numpy()
     best = bits.argmax(1)
-    all_negative = bits[np.arange(len(best)), best] < 0
-    best[all_negative] = bits[all_negative].argmin(1)
+    if (all_negative := bits[np.arange(len(best)), best] < 0).any():
+        best[all_negative] = bits[all_negative].argmin(1)
     return torch.from_numpy(best)
 
 
