@@ -85,7 +85,7 @@ def test_mapping_goes_on_with_smaller_blocks_when_memory_runs_out(alignment, row
     expected, apply_start = one_at_a_time(alignment, *rows), DomainMap.apply_start
 
     def with_little_memory(self, rows):
-        if rows.numel() > 600 * WIDTH:
+        if rows.numel() > 1_200 * WIDTH:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return apply_start(self, rows)
 
