@@ -77,7 +77,7 @@ def embedded_ray(worker_environment: Mapping[str, str], preload: Sequence[str] =
 
         exits.callback(ray.shutdown)
         with (
-            environment(head_variables | (server.node_variables() if server else {})),
+            environment({**head_variables, **(server.node_variables() if server else {})}),
             ray_internals.sigterm_left_alone(),
             ray_internals.own_process_groups(),
             _stop_signals_deferred(),

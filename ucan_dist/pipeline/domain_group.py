@@ -25,7 +25,8 @@ def deal_sources(sample_rows: Mapping[str, int], dimension: int, memory_bytes: i
     The groups come in rounds of one for each worker, and those of a round have about the same work, so the workers
     finish together. Every group repeats some work on the target, so later rounds, of smaller sources, take more.
     """
-    left, groups = list(sample_rows), []
+    left = list(sample_rows)
+    groups: list[list[str]] = []
     while left:
         room = workers * group_size(dimension, max(sample_rows[name] for name in left), memory_bytes)
         count = math.ceil(len(left) / math.ceil(len(left) / room))  # No last round is left with next to nothing.

@@ -93,29 +93,31 @@ class InputDatasource(ray.data.Datasource):
         ]
 
 
-def _read_function(
+def _read_function(*arguments: Any) -> Callable[[], Iterator[pa.Table]]:
+    """Return a call of `_read_part`. Ray pickles it for each part, which is slow for a closure that names a module."""
+    return lambda: _read_part(*arguments)
+
+
+def _read_part(
     given_reader: "Reader | ray.ObjectRef[Reader]",
     task_key: str,
     to_read: PartToRead,
     with_vectors: bool,
     state: StageState,
-) -> Callable[[], Iterator[pa.Table]]:
-    def read_part() -> Iterator[pa.Table]:
-        if state.error():
-            return
-        reader = given_reader if isinstance(given_reader, Reader) else ray.get(given_reader)
-        rejections, rejects, schema = Rejections(), [REJECTS.empty_table()], EMPTY_SCHEMA
-        for rows in _resuming(lambda: reader.read(to_read.part.pieces, with_vectors, to_read.drops)):
-            rejections.add(rows, with_ids=to_read.part.pieces[0].file.is_block)
-            rejects.append(rows.rejects)
-            if len(rows.table):
-                block = rows_block(task_key, rows)
-                schema = block.schema
-                yield block
-        summary = PartSummary(to_read.part, rejections, pa.concat_tables(rejects))
-        yield closing_block(task_key, pickle.dumps(summary), schema)
-
-    return read_part
+) -> Iterator[pa.Table]:
+    if state.error():
+        return
+    reader = given_reader if isinstance(given_reader, Reader) else ray.get(given_reader)
+    rejections, rejects, schema = Rejections(), [REJECTS.empty_table()], EMPTY_SCHEMA
+    for rows in _resuming(lambda: reader.read(to_read.part.pieces, with_vectors, to_read.drops)):
+        rejections.add(rows, with_ids=to_read.part.pieces[0].file.is_block)
+        rejects.append(rows.rejects)
+        if len(rows.table):
+            block = rows_block(task_key, rows)
+            schema = block.schema
+            yield block
+    summary = PartSummary(to_read.part, rejections, pa.concat_tables(rejects))
+    yield closing_block(task_key, pickle.dumps(summary), schema)
 
 
 def _resuming(read: Callable[[], Iterator[Rows]]) -> Iterator[Rows]:
