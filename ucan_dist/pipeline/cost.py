@@ -8,12 +8,15 @@ import itertools
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ucan_dist.align.training.hyperparams import candidates_to_search
+from ucan_dist.align.starts.random_restarts import MOST_DIRECTIONS
+from ucan_dist.align.training.hyperparams import asks_for_training, candidates_to_search, is_default_search
+from ucan_dist.align.training.plan import pilot_count
 from ucan_dist.align.training.search import Schedule
 from ucan_dist.config import Config
 from ucan_dist.data.plan import InputPlan
@@ -31,14 +34,14 @@ SECONDS_PER_ROW = 2e-6
 """Hashing, checking and storing one row's id."""
 DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION = 0.3, 2.5e-3
 """Scoring a domain of FULL_SAMPLE rows whose map is not fitted, and setting up its shard."""
-FIT_SECONDS, FIT_SECONDS_PER_DIMENSION = 0.8, 1e-2
+FIT_SECONDS, FIT_SECONDS_PER_DIMENSION = 0.2, 9e-3
 """Fitting the start of such a domain, and scoring it."""
 FULL_SAMPLE, SAMPLE_POWER = 20_000, 0.3
 """The cost for each dimension grows only as this power of the sample's rows, since most steps cap the rows they use."""
 SECONDS_PER_WEIGHT_AND_ROW = 1.6e-10
 """A step of training, for each weight of the generator and the discriminator and each row of the batch."""
-LONGEST_SEARCH_SECONDS = 90
-"""A search for one domain's rotation that fails after every attempt."""
+NARROW_SEARCH_SECONDS, WIDE_SEARCH_SECONDS = 10, 150
+"""A search for one domain's rotation that fails. With fewer dimensions than MOST_DIRECTIONS it has one attempt."""
 WORKER_BYTES = 0.9e9
 """A worker with torch, Arrow and FAISS loaded, a batch of rows, and its share of Ray's own processes."""
 SAMPLE_COPIES, SHARD_COPIES = 10, 2.5
@@ -79,10 +82,12 @@ class Workload:
         mapping = rows * (SECONDS_PER_ROW + self.dimension * SECONDS_PER_VALUE)
         unfitted, training = self.rows.keys() - set(self.sources), self._training_seconds()
         checking = sum(self._scored(name, DOMAIN_SECONDS, DOMAIN_SECONDS_PER_DIMENSION) for name in unfitted)
-        fitting = sum(self._scored(name, FIT_SECONDS, FIT_SECONDS_PER_DIMENSION) + training for name in self.sources)
+        fitting = sum(self._scored(name, FIT_SECONDS, FIT_SECONDS_PER_DIMENSION) for name in self.sources)
+        fitting += training * self._trained_sources
         expected = STARTING_SECONDS + (mapping + checking) / cores + fitting / workers
         expected += TRAINING_START_SECONDS if training and self.sources else 0
-        searching = math.ceil(len(self.sources) / workers) * LONGEST_SEARCH_SECONDS * self._may_search
+        longest_search = NARROW_SEARCH_SECONDS if self.dimension < MOST_DIRECTIONS else WIDE_SEARCH_SECONDS
+        searching = math.ceil(len(self.sources) / workers) * longest_search * self._may_search
         return reading + slowness * expected, slowness * searching
 
     def _scored(self, domain: str, fixed: float, per_dimension: float) -> float:
@@ -101,10 +106,17 @@ class Workload:
         align = self.config.align
         return align.method == "auto" and (align.start == "searched" or (align.start == "auto" and not self._is_guided))
 
+    @property
+    def _trained_sources(self) -> int:
+        """How many sources get trials. By default only a few pilots of each size do, unless training helps those."""
+        align = self.config.align
+        sizes = Counter(len(str(min(self.rows[name], align.sample_rows))) for name in self.sources).values()
+        return sum(pilot_count(count, align) if is_default_search(align) else count for count in sizes)
+
     def _training_seconds(self) -> float:
         """Return the time of one source's trials, if its winner is a trial that trains."""
         align = self.config.align
-        is_asked_for = align.method != "auto" or any((align.alpha, align.max_domain_auc, align.objective))
+        is_asked_for = align.method != "auto" or asks_for_training(align)
         trained = [candidate for candidate in candidates_to_search(align) if candidate.trains]
         if not (trained and (self._is_guided or is_asked_for)):
             return 0
