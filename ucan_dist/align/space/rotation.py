@@ -30,7 +30,7 @@ LEAST_RETAINED = 0.8
 EXPLAINED_COSINE = 0.5
 """A prior that gives this cosine beyond the leading axes of wide rows is kept there, since a fit would be noisier."""
 MOST_ROTATED_DIRECTIONS = 4_096
-"""A rotation is the identity outside a span of this many directions, whose SVD takes half a minute on one core."""
+"""A rotation is the identity outside a span of this many directions, which bounds its SVD's cubic cost."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ CLOSENESS_ROWS = 2_000
 LEAST_PAIRS_TO_TRAIN, MOST_MRR_TO_TRAIN = 50, 0.9
 """Training is tried by default only if this many validation pairs could show a gain, and the start leaves one."""
 MOST_AXES = 3_072
-"""The most principal axes of a final map. A fit on this many takes about a minute, which grows as their cube."""
+"""The most principal axes of a final map. The widest common models have this many, and the cost is their cube."""
 
 
 class _Recipe(NamedTuple):
