@@ -46,6 +46,12 @@ def test_some_rows_of_a_column_pass_as_they_do_in_the_whole():
     assert whole.subset(np.array([0])).passing(4.1).tolist() == [False]
 
 
+def test_only_a_column_that_is_all_float32_gives_its_fractions_as_float32_prints_them():
+    narrow = [float(np.float32(4.1)), 2.0**30, None]
+    assert FilterColumn("rating", pa.array(narrow)).as_written(np.arange(3)).to_pylist() == [4.1, 2**30, None]
+    assert FilterColumn("rating", pa.array([*narrow, 0.2])).as_written(np.arange(3)).to_pylist() == narrow
+
+
 BIG = 2**53
 DAYS = [date(2024, 1, 30), date(2024, 1, 31), None, date(2024, 2, 1)]
 NOONS = [day and datetime(day.year, day.month, day.day, 12) for day in DAYS]
@@ -93,6 +99,7 @@ def test_ranges_and_negation_compare_values_as_they_are_meant(column, wanted, ro
     ("column", "wanted", "message"),
     [
         ([1], {">": "many"}, "int64"),
+        ([1.5], [">4"], "'>4' is not one. The operators are: = != < <= > >="),
         ([1.5], {">": math.nan}, "nan is not one"),
         (["a"], {"<": None}, "None is not one"),
         (NOONS, {">": 2020}, "2020 is not one"),

@@ -192,7 +192,7 @@ def test_awkward_values_come_out_as_standard_json_and_cannot_control_a_terminal(
     }
     vectors = np.float32([[1, 0], [0.8, 0.6], [0, 1]])
     release = built_release(tmp_path, pa.table({"id": list("abc"), "domain": list("ddd")} | columns), vectors)
-    first = [columns["text"][1], 2**64 - 1, "-Infinity", float(np.float32(4.1)), "1970-01-01T00:00:01.500000Z"]
+    first = [columns["text"][1], 2**64 - 1, "-Infinity", 4.1, "1970-01-01T00:00:01.500000Z"]
     expected = [[*first, "1970-02-01", "-PT1.5S"], [*[None] * 4, "11103-08-29T17:22:31.711744Z", None, "PT60S"]]
     printed = ucan("search", tmp_path, "a", "--fields", *columns, "--json").out
     hits = json.loads(printed, parse_constant=pytest.fail)

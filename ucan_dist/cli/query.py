@@ -193,14 +193,6 @@ def _cells(row: Mapping[str, Any]) -> list[str]:
     """Return the fields of a hit or a row as text for a table. A missing value is blank."""
     cells = []
     for value in row.get("fields", {}).values():
-        text = "" if value is None else value if isinstance(value, str) else _number_text(value)
+        text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
         cells.append(text if len(text) <= MAX_CELL_CHARACTERS else f"{text[: MAX_CELL_CHARACTERS - 3]}...")
     return cells
-
-
-def _number_text(value: float) -> str:
-    """Return a number or a truth value as in JSON, but a fraction that came as float32 as its writer saw it."""
-    import numpy as np
-
-    is_float32 = isinstance(value, float) and not value.is_integer() and float(np.float32(value)) == value
-    return str(np.float32(value)) if is_float32 else json.dumps(value)

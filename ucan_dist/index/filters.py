@@ -49,6 +49,14 @@ class FilterColumn:
         """Return some of the rows as a column, in which they pass the same filters as they do in this one."""
         return FilterColumn(self.name, self.values.take(rows), self)
 
+    def as_written(self, rows: np.ndarray) -> pa.Array:
+        """Return these rows' values. A fraction that came as float32 is given as it prints there, such as 4.1."""
+        values = self.values.take(rows)
+        if values.type != pa.float64() or not len(rows) or not self._is_float32:
+            return values
+        printed = values.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+        return pc.if_else(pc.equal(pc.floor(values), values), values, printed)
+
     def passing(self, wanted: Any) -> np.ndarray:
         """Return whether each row passes the filter `wanted`."""
         masks = []
@@ -57,15 +65,15 @@ class FilterColumn:
             if operator in RANGES:
                 masks += [self._in_range(operator, bound) for bound in values]
             else:
-                is_equal = self._equal_to_any(values, value)
+                is_equal = self._equal_to_any(values)
                 masks.append(is_equal if operator == "=" else ~is_equal)
         return functools.reduce(np.logical_and, masks) if masks else np.ones(len(self.values), bool)
 
-    def _equal_to_any(self, wanted: list[Any], as_given: Any) -> np.ndarray:
+    def _equal_to_any(self, wanted: list[Any]) -> np.ndarray:
         try:
             values = self._as_stored(wanted)
         except _CONVERSION_ERRORS:
-            raise self._wrong_type(as_given) from None
+            raise self._wrong_type(wanted[0] if len(wanted) == 1 else wanted) from None
         if len(values) == 1 and not values.null_count:  # Comparing is many times faster than hashing.
             return _as_mask(pc.equal(self.values, values[0]))
         return _as_mask(pc.is_in(self.values, values))
@@ -166,9 +174,10 @@ class FilterColumn:
         return pc.if_else(matches, pc.utf8_trim_whitespace(text), None)
 
     def _wrong_type(self, value: Any) -> InputError:
-        return InputError(
-            f'Column "{self.name}" holds {self.values.type} values, and {shortened(repr(value))} is not one.'
-        )
+        message = f'Column "{self.name}" holds {self.values.type} values, and {shortened(repr(value))} is not one.'
+        if isinstance(value, str) and value.startswith(("<", ">", "=")):  # As in --where 'rating=>4'.
+            message += f" The operators are: {' '.join(OPERATORS)}"
+        return InputError(message)
 
 
 def _is_like(bound: Any, kind: Any, pattern: str) -> bool:

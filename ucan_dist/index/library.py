@@ -15,6 +15,9 @@ REFINE_FACTOR = 8
 """An index with a refining stage rescores this many times k candidates. More raise both its recall and its time."""
 MAX_GRAPH_EFFORT = 2_048
 """The widest search (efSearch) of an HNSW graph. A graph has no natural limit, so this one bounds a query's time."""
+PARALLEL_QUERIES = 3
+"""The `parallel_mode` in which FAISS shares out a batch's queries among threads even if their lists are given. In its
+default mode, `search_preassigned` runs on one thread."""
 EIGHT_BIT_STEP = 8
 """FAISS scans 8-bit codes about 20 times more slowly if their width is not a multiple of this."""
 
@@ -42,6 +45,8 @@ def read_index(path: str) -> Any:
     ivf = faiss.try_extract_index_ivf(index)
     if ivf is not None:
         ivf = faiss.downcast_index(ivf)
+        if isinstance(ivf, faiss.IndexIVFFlat | faiss.IndexIVFScalarQuantizer):
+            ivf.parallel_mode = PARALLEL_QUERIES
         # FAISS 1.16 leaves this pointer null in a fast-scan index that it reads, and crashes in fetching a row.
         if isinstance(ivf, faiss.IndexIVFPQFastScan):
             ivf.fine_quantizer = ivf.pq

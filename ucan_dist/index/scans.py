@@ -14,6 +14,8 @@ RowHits = tuple[np.ndarray, np.ndarray]
 """Scores and rows, each of the shape (queries, k) and best first. A missing hit has the row -1."""
 MIN_SORTED_QUERIES = 128
 """Fewer queries seldom share a list, so putting them in order would not pay."""
+RUN_QUERIES = 32
+"""A thread takes this many of the ordered queries in a row. Longer runs share more lists, and balance the work less."""
 
 
 class Scan(Protocol):
@@ -112,7 +114,11 @@ def scan_lists(
         # Queries with the same lowest list share most of their lists, and taken in a row they find those in the cache.
         # That halves the time for 2,000 queries on a shard of 100,000 rows.
         order = lists.view(np.uint64).min(1).argsort()
-        queries, lists = queries[order], lists[order]
+        # That puts the queries with the most lists first, and FAISS gives each thread an equal stretch of the batch.
+        # Short runs of queries are therefore dealt out to the threads in turn.
+        threads = np.arange(len(order)) // RUN_QUERIES % faiss.omp_get_max_threads()
+        order = order[threads.argsort(kind="stable")]
+        queries, lists = queries.take(order, 0), lists.take(order, 0)
     scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
     settings = faiss.SearchParametersIVF()
     settings.nprobe, settings.sel = lists.shape[1], selector
@@ -122,7 +128,9 @@ def scan_lists(
     addresses = map(faiss.swig_ptr, (lists, list_scores, scores, rows))
     index.search_preassigned_c(len(queries), faiss.swig_ptr(queries), k, *addresses, False, settings)
     if order is not None:
-        scores[order], rows[order] = scores.copy(), rows.copy()
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return scores.take(places, 0), rows.take(places, 0)
     return scores, rows
 
 

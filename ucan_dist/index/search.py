@@ -98,7 +98,7 @@ class OpenShard:
 
     def fields(self, rows: np.ndarray, names: Sequence[str]) -> pa.StructArray:
         """Return these rows' values in one or more stored columns."""
-        return pa.StructArray.from_arrays([self.column(name).take(rows) for name in names], names)
+        return pa.StructArray.from_arrays([self._filter_column(name).as_written(rows) for name in names], names)
 
     def find(self, keys: np.ndarray, ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions in `keys` and `ids` of the rows that are live here, and their row numbers."""
