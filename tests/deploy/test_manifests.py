@@ -133,7 +133,9 @@ def test_ray_pods_have_probes_shared_memory_and_somewhere_to_write(overlay):
             assert scratch["/dev/shm"] == {"medium": "Memory"}, name
             assert scratch["/tmp"] == scratch["/home/ray"] == scratch[settings.get("UCAN_CACHE", "/tmp")] == {}, name
             assert main["startupProbe"]["httpGet"] == main["livenessProbe"]["httpGet"], name
-            assert main["readinessProbe"]["httpGet"]["path"] in ("/api/healthz", "/-/healthz"), name
+            assert main["readinessProbe"]["httpGet"]["path"] == (
+                "/health" if name == "service workers" else "/api/healthz"
+            ), name
 
 
 def test_tokens_are_required_and_no_secret_is_written_down(overlay):
