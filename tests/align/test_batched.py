@@ -85,11 +85,12 @@ def test_mapping_goes_on_with_smaller_blocks_when_memory_runs_out(alignment, row
     expected, apply_start = one_at_a_time(alignment, *rows), DomainMap.apply_start
 
     def with_little_memory(self, rows):
-        if rows.numel() > 1_200 * WIDTH:
+        if rows.numel() > 600 * WIDTH:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return apply_start(self, rows)
 
-    monkeypatch.setattr(neighbours, "GPU_BLOCK_VALUES", neighbours.CPU_BLOCK_VALUES)
+    for name in ("CPU_BLOCK_VALUES", "GPU_BLOCK_VALUES"):
+        monkeypatch.setattr(neighbours, name, 1 << 18)  # 2,048 rows at first, and 512 in the second try
     monkeypatch.setattr(DomainMap, "apply_start", with_little_memory)
     np.testing.assert_allclose(alignment.transform(*rows), expected, atol=2e-6)
     assert caplog.messages == ["The GPU ran out of memory, so the work goes on with smaller blocks."]
