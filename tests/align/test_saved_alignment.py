@@ -105,7 +105,7 @@ def test_a_newer_format_is_refused(tmp_path, alignment, monkeypatch):
         Alignment.load(tmp_path)
 
 
-@pytest.mark.parametrize("stored", ["format1", "format2"])
+@pytest.mark.parametrize("stored", ["format1", "format2", "format3"])
 def test_a_release_gives_its_alignment_and_is_never_saved_into(tmp_path, stored):
     output = shutil.copytree(ROOT / "tests/support" / stored / "out", tmp_path / "out")
     release = ucan_dist.load(output)

@@ -1,4 +1,4 @@
-"""Stored releases: one in format 1 with none of its optional files, and one in format 2.
+"""Stored releases: one in format 1 with none of its optional files, and one in each later format.
 
 Beside each, `answers.json` has what it gave when it was written.
 """
@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from paths import FORMAT1, FORMAT2
+from paths import FORMAT1, FORMAT2, FORMAT3
 from pipeline_support import assert_whole, config, names, write_input
 
 import ucan_dist
@@ -22,7 +22,11 @@ def stored(tmp_path):
     return shutil.copytree(FORMAT1 / "out", tmp_path / "out")
 
 
-@pytest.mark.parametrize(("folder", "verdict"), [(FORMAT1, "1 verified"), (FORMAT2, "1 unverified")], ids=["1", "2"])
+@pytest.mark.parametrize(
+    ("folder", "verdict"),
+    [(FORMAT1, "1 verified"), (FORMAT2, "1 unverified"), (FORMAT3, "1 unverified")],
+    ids=["1", "2", "3"],
+)
 def test_it_gives_the_answers_that_it_gave(folder, verdict, tmp_path, ucan):
     stored = shutil.copytree(folder / "out", tmp_path / "out")
     release, answers = ucan_dist.load(stored), json.loads((folder / "answers.json").read_text())
