@@ -139,9 +139,9 @@ def main(options):
     os.environ.pop("UCAN_TOKEN", None)
     os.environ.update(RAY_worker_niceness="0", UCAN_CACHE=str(options.folder / "cache"))
     output, source = Output(str(options.folder / "out")), options.folder / "input"
-    for seed in range(len(output.finished()), 2):
-        write_input(source, **shape(options), seed=seed)
-        settings = ("--set=align.steps=0", "--set=align.start=centre", "--set=index.ranking=cosine")
+    write_input(source, **shape(options))
+    for _ in range(len(output.finished()), 2):
+        settings = ("--fresh", "--set=align.steps=0", "--set=align.start=centre", "--set=index.ranking=cosine")
         timed(*UCAN, "run", "--input", source, "--output", output.folder.uri(), *settings)
     first, second = output.finished()[:2]
     requests = itertools.cycle(list(encoded_requests(options)))

@@ -167,7 +167,8 @@ def test_users_text_stays_text_and_nothing_else_may_run(cluster, tmp_path, ucan,
     page = look(file)
     page.click("#verdict button")
     assert page.input_value("#chosen") == f"{HOSTILE}east"
-    assert all(HOSTILE in page.inner_text(f"#{part}") for part in ("pictures", "means", "domains", "neighbours"))
+    assert all(HOSTILE in page.inner_text(f"#{part}") for part in ("pictures", "domains", "neighbours"))
+    assert page.locator("#means button").first.get_attribute("title").startswith(HOSTILE)  # Its text is shortened.
     assert "row 1 of <img src=x>.parquet" in page.inner_text("#rejected")
     assert "no snapshots" in page.inner_text("#training")
     assert page.locator("img").count() == 0

@@ -105,12 +105,14 @@ def _failure_as_json() -> Iterator[None]:
 
 
 def _demo(options: Namespace) -> None:
+    from ucan_dist.cluster.address import choose_address
     from ucan_dist.demo import demo_settings, show_search, write_cities, write_events
 
     folder = Path(options.folder)
     if options.events:
         print("\n".join(printable(str(path)) for path in write_events(folder)))
         return
+    choose_address(options.address)  # A URL is refused before anything is said or written.
     settings = demo_settings(options.set)
     config = Config.read(None, settings, input=write_cities(folder), output=folder / "out", keep="category")
     release = api.run(config, address=options.address)

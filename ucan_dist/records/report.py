@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from ucan_dist.records.base import Record
 from ucan_dist.records.checks import Comparison, DomainChecks, SpaceChange
@@ -82,8 +82,8 @@ class RowCounts(Record):
     read: int
     indexed: int
     rejected: int
-    forgotten: int = 0
-    """The rows that `ucan forget` has kept out of the release, or has erased from it since."""
+    forgotten: int = Field(0, exclude_if=lambda count: not count)
+    """The rows that `ucan forget` has kept out of the release, or has erased from it since. JSON omits a zero."""
 
 
 class Report(Record):
