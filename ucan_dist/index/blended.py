@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ucan_dist.index.blas import numpy_on_one_thread
 from ucan_dist.index.library import inner_products
 from ucan_dist.index.popularity import PassingRows
 from ucan_dist.index.scans import RowHits, best_first, without_repeats
@@ -36,6 +37,7 @@ MAX_ROW_LENGTH = 1.02
 """Rows have unit length, and the excess allows for the error of their quantised codes."""
 
 
+@numpy_on_one_thread()
 def search_blended(shard: OpenShard, queries: np.ndarray, k: int, where: Mapping[str, Any], weight: str) -> RowHits:
     """Return each query's best k rows, or all that pass the filter if there are fewer.
 

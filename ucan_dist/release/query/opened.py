@@ -16,6 +16,7 @@ from ucan_dist.align.model import Alignment
 from ucan_dist.config import MAX_TASTE
 from ucan_dist.data.arrays import as_ids, as_matrix, as_name
 from ucan_dist.errors import InputError, ReleaseConflict, shortened
+from ucan_dist.index.blas import numpy_on_one_thread
 from ucan_dist.index.library import check_install
 from ucan_dist.index.shard_set import ShardSet
 from ucan_dist.records import Report
@@ -293,6 +294,7 @@ class Release:
         """Return the hits of `search_many` together with its warnings."""
         return self._queries.by_id(as_ids(ids), spec)
 
+    @numpy_on_one_thread()
     def answer_vectors(self, vectors: ArrayLike, spec: QuerySpec, vector_release: str | None = None) -> Answer:
         """Return the hits of `search_vectors` together with its warnings."""
         domain = as_name(spec.domain)
@@ -309,6 +311,7 @@ class Release:
             raise InputError(f"These ids need aligned vectors of the shape {shape}. Found {matrix.shape}.")
         return self._queries.by_vector(matrix, names, spec)
 
+    @numpy_on_one_thread()
     def answer_histories(
         self,
         histories: Sequence[History],
