@@ -1,14 +1,12 @@
 """The reader against pyarrow alone, from files to float32 matrices: CPU time, wall time and peak memory.
 
-Each reading runs in a process of its own, on one thread, and the contenders take turns. With --baseline, a checkout of
-version 0.1.0 is a further contender.
+Each reading runs in a process of its own, on one thread, and the contenders take turns.
 
     python benchmarks/reading.py --megabytes 100 1000
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -80,13 +78,10 @@ def with_pyarrow(path):
 
 
 def measure_here(contender, path):
-    from ucan_dist.config import Columns
-
-    if contender == "0.1.0":
-        from ucan_dist.store.input.survey import survey as plan_files
-    else:
-        from ucan_dist.data.plan import plan_files
     import pandas  # noqa: F401  (pyarrow imports it on first use, which is no part of reading)
+
+    from ucan_dist.config import Columns
+    from ucan_dist.data.plan import plan_files
 
     began, began_cpu, figures = time.perf_counter(), time.process_time(), {}
     if contender == "pyarrow":
@@ -101,13 +96,13 @@ def measure_here(contender, path):
     print(json.dumps(figures | {"rows": rows, "mib": int(status["VmHWM"].split()[0]) / 1024}))
 
 
-def compare(path, contenders, repeats):
+def compare(path, repeats):
     """Returns the run with the least CPU time for each contender."""
     runs = defaultdict(list)
     for _ in range(repeats):
-        for name, environment in contenders.items():
+        for name in ("ucan", "pyarrow"):
             command = [sys.executable, __file__, "--measure", name, str(path)]
-            runs[name].append(json.loads(subprocess.check_output(command, env=os.environ | environment)))
+            runs[name].append(json.loads(subprocess.check_output(command)))
     if len({run["rows"] for own in runs.values() for run in own}) > 1:
         sys.exit(f"The contenders read different numbers of rows from {path.name}.")
     return {name: min(own, key=lambda run: run["cpu"]) for name, own in runs.items()}
@@ -118,18 +113,16 @@ def main():
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--files", nargs="+", choices=FILES.values(), default=list(FILES.values()))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--baseline", metavar="CHECKOUT")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         return measure_here(options.measure[0], Path(options.measure[1]))
-    contenders = {"ucan": {}, "pyarrow": {}} | ({"0.1.0": {"PYTHONPATH": options.baseline}} if options.baseline else {})
     table = {}
     for title, name in ((title, name) for title, name in FILES.items() if name in options.files):
         for megabytes in options.megabytes:
             with tempfile.TemporaryDirectory() as folder:
                 write(path := Path(folder, name), megabytes)
-                runs = compare(path, contenders, options.repeats)
+                runs = compare(path, options.repeats)
             cells = {
                 name: f"{run['cpu']:.2f} s ({run['wall']:.2f}), {run['mib']:,.0f} MiB" for name, run in runs.items()
             }
