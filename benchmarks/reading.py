@@ -43,7 +43,7 @@ def write(path, megabytes):
         "cells.csv": ("id,domain,vector\n", 'm{},d{},"[{}]"\n'),
     }.get(path.name, ("", '{{"id":"m{}","domain":"d{}","vector":[{}]}}\n'))
     if path.suffix == ".parquet":
-        count = int(megabytes * 1e6 / (4 * DIMENSION * BLOCK_ROWS))
+        count = max(1, int(megabytes * 1e6 / (4 * DIMENSION * BLOCK_ROWS)))
         rows = range(count * BLOCK_ROWS)
         columns = {"id": [f"m{row}" for row in rows], "domain": [f"d{row % 9}" for row in rows]}
         table = pa.table(columns | {"vector": pa.chunked_array([lists] * count)})
