@@ -25,6 +25,13 @@ def p_value(labels, queries, gallery):
     return search.retrieve(queries, gallery, tested=True).p_value
 
 
+def test_pairs_of_different_widths_are_probed_as_they_are_alone():
+    rng = np.random.default_rng(0)
+    pairs = [tuple(probe_inputs(rng.normal(shift, size=(1500, width))) for shift in (0, 0.3)) for width in (8, 5, 8)]
+    together = [auc.linear for auc in probe_domains(pairs)]
+    assert together == pytest.approx([probe_domains([pair])[0].linear for pair in pairs], abs=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_stacked_probes_agree_with_scikit_learn():
     rng = np.random.default_rng(0)

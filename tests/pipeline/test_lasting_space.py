@@ -128,6 +128,17 @@ def test_only_a_map_that_has_clearly_fallen_behind_is_replaced(cluster, tmp_path
     assert second.report.domains["south"].test_rows < first.report.domains["south"].test_rows
 
 
+@pytest.mark.parametrize(("width", "fresh"), [(DIMENSION + 8, False), (DIMENSION - 4, False), (DIMENSION + 8, True)])
+def test_a_model_of_a_like_width_stays_in_the_space(cluster, trained, output, width, fresh):
+    rows = vector_matrix(cities()["vector"])
+    turn = rotation(np.random.default_rng(1), max(width, DIMENSION))[:DIMENSION, :width]
+    second = night(with_vectors(cities(), rows @ turn), output, fresh, **ALIGN)
+    assert (second.space, second.report.dimension) == (trained.release.space, DIMENSION)
+    assert min(cosines(trained.release, second).values()) > 0.8
+    reviewed = night(with_vectors(cities(), rows @ turn).filter(np.arange(len(rows)) % 7 > 0), output, **ALIGN)
+    assert (reviewed.space, "compare" in reviewed.report.seconds) == (second.space, True)
+
+
 def test_much_wider_vectors_are_held_back_until_a_new_space_is_asked_for(cluster, trained, output):
     first, table = trained.release, widened(cities(), 6 * DIMENSION)
     with pytest.raises(ucan_dist.NotPublished, match=r"288 dimensions and the space has 48.*align\.space: new"):

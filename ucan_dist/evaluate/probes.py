@@ -100,15 +100,17 @@ def probe_domains(pairs: Iterable[ProbePair | None]) -> list[DomainAuc | None]:
     """Return the AUCs for each pair, by two-fold cross-validation on its held-out rows, and None for None.
 
     The pairs are taken a stack at a time, so if they come from a generator, memory does not grow with their number.
+    They may differ in width, as raw and aligned rows do once a space has outlived its embedding model.
     """
     aucs: dict[int, DomainAuc | None] = {}
-    stacks: dict[bool, dict[int, ProbePair]] = {False: {}, True: {}}
+    stacks: dict[tuple[int, bool], dict[int, ProbePair]] = {}
     for index, pair in enumerate(pairs):
         aucs[index] = None
         if pair:
-            stack = stacks[pair[0].training_rows is None]
+            width = pair[0].held_out_rows.shape[1]
+            stack = stacks.setdefault((width, pair[0].training_rows is None), {})
             stack[index] = pair
-            values_per_pair = 4 * (FOLD_ROWS + MLP_ROWS) * pair[0].held_out_rows.shape[1]  # Two folds of two domains.
+            values_per_pair = 4 * (FOLD_ROWS + MLP_ROWS) * width  # Two folds of two domains.
             if (len(stack) + 1) * values_per_pair > STACK_VALUES * memory_scale():
                 aucs.update(zip(stack, _probe_stack(list(stack.values())), strict=True))
                 stack.clear()
