@@ -1,7 +1,7 @@
 """Which rows a filter passes, for each type of column."""
 
 import math
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -85,7 +85,12 @@ NOONS = [day and datetime(day.year, day.month, day.day, 12) for day in DAYS]
         ([True, False, None], {"!=": "true"}, [1, 2]),
         (["apple", "pear", None], {">=": "b"}, [1]),
         (["9", "10", " 10.5", "9,5", "n/a", None], {">": 9}, [1, 2, 3]),
-        (["9", "10", "10.0"], "10", [1]),
+        (["9", "10", "10.0", "010", "10.00", "100"], "10", [1, 2, 4]),
+        (["10", "100"], "10.0", [0]),
+        (["1.1", "1.10", "01234", "1234"], ["1.1", "01234"], [0, 2]),
+        (["True", "FALSE", "TRUE", "true", None], True, [0, 2, 3]),
+        (["True", "False", None], {"!=": "true"}, [1, 2]),
+        ([timedelta(minutes=29), timedelta(hours=1)], {"<=": "PT1740S"}, [0]),
         ([str(10**25), str(10**25 + 1)], {">": str(10**25)}, [1]),
         (["2024-01-31 12:00:00", "2024-01-31T12:00:00+05:00", "2024-02-01", "-"], {">": "2024-01-31T09:00"}, [0, 2]),
         (pa.nulls(9, pa.string()), {"<": 3}, []),
@@ -103,7 +108,7 @@ def test_ranges_and_negation_compare_values_as_they_are_meant(column, wanted, ro
         ([1.5], {">": math.nan}, "nan is not one"),
         (["a"], {"<": None}, "None is not one"),
         (NOONS, {">": 2020}, "2020 is not one"),
-        (NOONS, {">": "2024-01-31T12:00Z"}, "is not one"),
+        (NOONS, {">": "2024-01-31T12:00Z"}, "has no time zone"),
         (["5", "$1,200"], {">": 3}, r'"\$1,200" in it cannot be read as a number'),
         (["01/31/2024"], {">": "2024-01-01"}, "cannot be read as a date"),
     ],

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import TypeAdapter
 
 from ucan_dist.data.labels import DECIMAL_COMMA
 from ucan_dist.errors import InputError, shortened
@@ -28,6 +29,7 @@ OPERATORS = ("=", "!=", *RANGES)
 _NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?\s*$"
 _DATE = r"^\s*\d{4}-\d\d-\d\d"
 _ZONE = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(\.00?)?")
 _UTC = pa.timestamp("us", "UTC")
 _EXACT_FLOATS = 2**53
 """From here up, different whole numbers can be the same float64."""
@@ -74,9 +76,24 @@ class FilterColumn:
             values = self._as_stored(wanted)
         except _CONVERSION_ERRORS:
             raise self._wrong_type(wanted[0] if len(wanted) == 1 else wanted) from None
+        if values.type == pa.string():
+            values = pa.array([text for one in values.to_pylist() for text in self._spellings(one)], values.type)
         if len(values) == 1 and not values.null_count:  # Comparing is many times faster than hashing.
             return _as_mask(pc.equal(self.values, values[0]))
         return _as_mask(pc.is_in(self.values, values))
+
+    def _spellings(self, text: str | None) -> set[str | None]:
+        """Return the ways in which a text file may have the value: `true` is also `True`, and `4` is also `4.0`."""
+        if text and text.lower() in ("true", "false"):
+            return {text, text.lower(), text.capitalize(), text.upper()}
+        if whole := _WHOLE_NUMBER.fullmatch(text or ""):
+            return {whole[1], f"{whole[1]}.0", f"{whole[1]}.00"} if self._has_points else {whole[1]}
+        return {text}
+
+    @functools.cached_property
+    def _has_points(self) -> bool:
+        """Whether any cell has a full stop. If none does, a whole number has one spelling, which is quicker to find."""
+        return self._whole._has_points if self._whole else bool(pc.any(pc.match_substring(self.values, ".")).as_py())
 
     def _in_range(self, operator: str, bound: Any) -> np.ndarray:
         kind = self.values.type
@@ -174,9 +191,12 @@ class FilterColumn:
         return pc.if_else(matches, pc.utf8_trim_whitespace(text), None)
 
     def _wrong_type(self, value: Any) -> InputError:
-        message = f'Column "{self.name}" holds {self.values.type} values, and {shortened(repr(value))} is not one.'
+        kind = self.values.type
+        message = f'Column "{self.name}" holds {kind} values, and {shortened(repr(value))} is not one.'
         if isinstance(value, str) and value.startswith(("<", ">", "=")):  # As in --where 'rating=>4'.
             message += f" The operators are: {' '.join(OPERATORS)}"
+        elif pa.types.is_temporal(kind) and not getattr(kind, "tz", None) and re.search(_ZONE, str(value)):
+            message += " The column has no time zone, so give the value without one."
         return InputError(message)
 
 
@@ -207,6 +227,8 @@ def _converted(value: Any, kind: pa.DataType) -> pa.Array:
         return pa.array([_as_time(value, kind.tz)]).cast(kind)
     if isinstance(value, str) and pa.types.is_time(kind):
         return pa.array([datetime.time.fromisoformat(value)]).cast(kind)
+    if isinstance(value, str) and pa.types.is_duration(kind):
+        return pa.array([TypeAdapter(datetime.timedelta).validate_python(value)]).cast(kind)
     with contextlib.suppress(OverflowError):
         return pa.array([value]).cast(kind)
     return pa.array([str(value)]).cast(kind)  # An integer of more than 63 bits.
