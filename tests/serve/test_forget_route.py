@@ -68,6 +68,18 @@ def test_only_its_token_forgets_and_the_row_leaves_pinned_releases_and_the_cache
     assert traces([stored.folder, tmp_path / "cache"], "north-129", "north", []) == {}
 
 
+def test_the_answer_comes_only_once_the_row_is_hidden(stored, monkeypatch):
+    monkeypatch.setenv("UCAN_FORGET_TOKEN", "forget")
+    monkeypatch.setattr(live, "POLL_SECONDS", 1.0)
+
+    async def test(front):
+        assert (await front.call("/get", ROW))[0] == 200
+        assert (await front.call("/forget", ROW, headers=bearer("forget")))[0] == 200
+        assert (await front.call("/get", ROW))[0] == 400
+
+    with_front(stored.folder, test)
+
+
 def test_a_long_erasure_gives_202_with_the_row_already_hidden(stored, monkeypatch):
     monkeypatch.setenv("UCAN_FORGET_TOKEN", "forget")
     monkeypatch.setattr(forgetting, "WAIT_SECONDS", 0)

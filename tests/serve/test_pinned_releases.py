@@ -131,6 +131,18 @@ def test_at_the_limit_a_pin_takes_the_place_of_a_quiet_release_and_not_of_a_busy
     with_front(stored.folder, test, max_pinned=1)
 
 
+def test_the_maps_of_an_unpublished_release_are_out_of_reach(stored):
+    unpublished, published = twin(stored.folder, stored.new), published_twin(stored)
+    body = {"vectors": [[1] * ucan_dist.load(stored.folder).report.dimension], "domains": "north"}
+
+    async def test(front):
+        for name, status in [(published, 200), (unpublished, 409)] * 2:
+            assert (await front.call("/transform", body | {"vector_release": name}))[0] == status
+        assert (await front.call("/domains?expect_spce=x"))[0] == 400
+
+    with_front(stored.folder, test)
+
+
 def test_a_release_that_is_unpublished_or_damaged_cannot_be_pinned_and_is_not_looked_at_again(stored):
     unpublished, damaged = twin(stored.folder, stored.new), published_twin(stored)
     next(Path(stored.output.release(damaged).root).glob("shards/*")).write_bytes(b"")

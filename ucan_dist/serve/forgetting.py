@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from ucan_dist.errors import explained
 from ucan_dist.progress import Progress
+from ucan_dist.release import live
 from ucan_dist.release.output import Output
 from ucan_dist.serve import access, schemas
 
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 
 MAX_IDS = 10_000
 """The most ids in one request, which keeps the response's lists of them small."""
-WAIT_SECONDS = 20
-"""How long a request waits for the erasing, before it gets status 202. It ends before the request's deadline does."""
+WAIT_SECONDS = 18
+"""How much longer a request waits for the erasing once the rows are hidden, before it gets status 202. It ends before
+the request's deadline does."""
 
 
 class ForgetRequest(schemas.StrictBody):
@@ -31,7 +33,7 @@ class ForgetRequest(schemas.StrictBody):
 
 
 class ForgetResponse(BaseModel):
-    """With either status, the rows leave all answers within seconds, and stay out of later runs."""
+    """With either status, the rows have left the service's answers, and stay out of later runs."""
 
     erased: bool = Field(description="False, with status 202, while the erasing goes on. Repeat the request to ask.")
     result: dict[str, Any] | None = Field(None, description="What `ucan forget --json` prints, once it is erased.")
@@ -63,6 +65,8 @@ def add_forget_route(app: FastAPI, output_uri: str) -> None:
             return erasing
 
         erasing = await asyncio.to_thread(start)
+        # Every front and holder polls for tombstones by itself. A caller who checks at once must not find the row.
+        await asyncio.sleep(2 * live.POLL_SECONDS)
         try:
             result = await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(erasing)), WAIT_SECONDS)
         except TimeoutError:

@@ -21,6 +21,7 @@ BUSY_SECONDS = 10
 get a prompt 409, where they would otherwise have the front open each release again and again."""
 REMEMBER_SECONDS = 10
 """How long a release that is missing or damaged is not looked at again, so that its callers do not load the store."""
+_UNPUBLISHED = "has never been published"
 
 
 @dataclass
@@ -52,6 +53,7 @@ class PinnedReleases:
         """How many more requests may wait for an opening. The rest of the front's slots stay free for other callers."""
         self._unusable: dict[str, str] = {}
         """Why each release that was lately asked for cannot be used."""
+        self._published: set[str] = set()
 
     async def choose(self, request: RequestBody) -> Release:
         """Return the release that answers the whole of a request, or raise a 409 if it is not what the caller needs."""
@@ -65,6 +67,8 @@ class PinnedReleases:
             del release  # A long wait must not keep it in memory across a switch.
             release = await self._wait_for(request.release)
         release.expect(request.expect_release, request.expect_space)
+        if (name := getattr(request, "vector_release", None)) not in (None, release.name):
+            await self._check_published(str(name))
         return release
 
     def names(self) -> list[str]:
@@ -146,13 +150,24 @@ class PinnedReleases:
     async def _open(self, name: str) -> Release:
         if not await asyncio.to_thread(self._output.is_finished, name):
             raise self._remember(name, "is not in the output. It may have been removed")
-        if not await asyncio.to_thread(lambda: any(pointer.release == name for pointer in self._output.pointers())):
-            raise self._remember(name, "has never been published")
+        await self._check_published(name)
         self._make_room(name)
         release = await self._open_release(name)
         self._pins[name] = _Pin(release, time.monotonic())
         self.close_surplus()  # There may have been a switch meanwhile.
         return release
+
+    async def _check_published(self, name: str) -> None:
+        """Raise a 409 if the output has this release, and it has never been current."""
+        if name in self._published or not is_release_name(name):
+            return
+        if self._unusable.get(name) == _UNPUBLISHED:
+            raise self._conflict(name, _UNPUBLISHED)
+        if not await asyncio.to_thread(self._output.is_finished, name):
+            return
+        if not await asyncio.to_thread(lambda: any(pointer.release == name for pointer in self._output.pointers())):
+            raise self._remember(name, _UNPUBLISHED)
+        self._published.add(name)
 
     def _make_room(self, name: str) -> None:
         self.close_surplus()

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Awaitable, Callable
 from importlib import metadata
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from fastapi import FastAPI, Query, Response, Security
+from fastapi import FastAPI, Request, Response, Security
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
@@ -112,14 +112,14 @@ def create_app(
     if access.forget_token():
         add_forget_route(app, output)
 
-    @app.get("/domains", summary="List the domains, with their verdicts", **_PROTECTED_ROUTE_DOCS)
-    async def domains(
-        pinned: Annotated[str | None, Query(alias="release")] = None,
-        expect_release: str | None = None,
-        expect_space: str | None = None,
-    ) -> schemas.DomainsResponse:
-        choice = {"release": pinned, "expect_release": expect_release, "expect_space": expect_space}
-        release = await choose_release(schemas.RequestBody.parse(json.dumps(choice).encode()))
+    fields = schemas.RequestBody.model_json_schema()["properties"]
+    in_query = {"parameters": [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]}
+
+    @app.get(
+        "/domains", summary="List the domains, with their verdicts", openapi_extra=in_query, **_PROTECTED_ROUTE_DOCS
+    )
+    async def domains(request: Request) -> schemas.DomainsResponse:
+        release = await choose_release(schemas.RequestBody.parse(json.dumps(dict(request.query_params)).encode()))
         from_report = release.report.model_dump(
             include={"domains", "target", "dimension", "widths", "space", "release"}
         )
