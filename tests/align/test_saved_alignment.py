@@ -119,6 +119,10 @@ def test_a_release_gives_its_alignment_and_is_never_saved_into(tmp_path, stored)
     for path in (output, release.folder.uri()):
         with pytest.raises(InputError, match="output of a run"):
             release.alignment.save(path)
+    for path in (output / "releases", release.folder.uri("cities.ucan"), release.folder.uri("aligned/")):
+        with pytest.raises(InputError, match="among the releases"):
+            release.alignment.save(path)
+    release.alignment.save(tmp_path / "releases/cities.ucan")
 
 
 def test_the_summary_has_each_domains_figures(alignment):

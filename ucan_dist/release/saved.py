@@ -71,6 +71,8 @@ class SavedAlignment(NamedTuple):
                     f"{folder.uri()} is the output of a run, or one of its releases, and has an alignment of its own. "
                     "Save to another path."
                 )
+            if output := _output_above(folder):
+                raise InputError(f"{folder.uri()} is among the releases of {output}. Save to another path.")
             name = FILE_NAME if is_folder else ""
             if (existing := folder.details(name)) and existing["size"] and not _has_mark(folder, name):
                 raise InputError(
@@ -162,6 +164,12 @@ def is_output(uri: str) -> bool:
     """Return whether runs have finished a release at `uri`, published or not."""
     output = Output(uri)
     return output.current() is not None or bool(output.finished())
+
+
+def _output_above(folder: Folder) -> str | None:
+    """Return the URI of the output in whose folder of releases `folder` lies, if there is one."""
+    roots = (folder.root[: found.start()] for found in re.finditer(r"(?<=.)/releases(?=/|$)", folder.root))
+    return next(filter(is_output, (folder.with_root(root).uri() for root in roots)), None)
 
 
 def _as_uri(path: str | os.PathLike[str]) -> str:
