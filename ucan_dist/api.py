@@ -111,6 +111,8 @@ def run(
     """
     from ucan_dist.pipeline.run import run_pipeline
 
+    if isinstance(config, Mapping):
+        raise InputError("run() takes a Config or the path of a settings file. Make one with Config(**settings).")
     config = config if isinstance(config, Config) else Config.read(config)
     return load(config.output, run_pipeline(config, address, fresh, dataset).release)
 

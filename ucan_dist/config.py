@@ -36,7 +36,13 @@ StartName = Literal[
 BUILT_IN_SEARCHERS = ("random", "optuna")
 
 T = TypeVar("T")
-Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 Uri = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
 ]

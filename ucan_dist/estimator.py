@@ -29,7 +29,7 @@ _DEFAULTS = {name: field.default for name, field in Align.model_fields.items() i
 _DEFAULTS["progress"] = False  # A grid search fits many times.
 _ROUTING_ADVICE = (
     "In a Pipeline or a search, call sklearn.set_config(enable_metadata_routing=True) first, "
-    "and give sample_domain to fit, predict and score."
+    "and give sample_domain to fit, predict and score. Leave out `scoring`, whose named scorers do not pass it on."
 )
 
 

@@ -77,6 +77,13 @@ def _yaml_error(problem: str, place: Any) -> yaml.YAMLError:
 def _parse_yaml(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _SettingsLoader)
+    except yaml.MarkedYAMLError as error:
+        place = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(
+            f"{where} is not valid YAML for settings{place}: {problem}. "
+            'Indent with spaces, and put quotes around a value that begins with a symbol, as in "*.pkl".'
+        ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{where} is not valid YAML for settings: {error}") from None
 

@@ -36,6 +36,16 @@ def import_callable(reference: str, setting: str) -> Callable[..., Any]:
     return found
 
 
+def import_factory(reference: str, setting: str) -> Callable[[], Any]:
+    """Return what `import_callable` does, if that can be called with no arguments."""
+    found = import_callable(reference, setting)
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise InputError(f'{setting} is "{shortened(reference)}", which should need no arguments: {error}.') from None
+    return found
+
+
 def import_extra(name: str, need: str) -> Any:
     """Return the optional library `name`, whose extra has the same name. `need` says which setting asks for it."""
     try:

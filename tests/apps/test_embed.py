@@ -209,6 +209,11 @@ def test_one_id_in_two_domains_is_two_items(embed, events):
         embed(visits.drop(columns="domain"), items)
 
 
+def test_a_data_frame_in_place_of_a_path_is_refused(events, tmp_path):
+    with pytest.raises(InputError, match="given a DataFrame"):
+        ucan_dist.embed(events, tmp_path / "vectors.parquet")
+
+
 def test_tables_that_disagree_on_a_domain_need_a_choice(embed, events):
     visits = events.assign(domain="home")
     with pytest.raises(InputError, match=r"domain home in the events, and .* Set domain_from"):

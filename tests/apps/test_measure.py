@@ -165,6 +165,9 @@ def test_a_file_needs_no_id_or_domain_and_bad_vectors_are_counted(frame, tmp_pat
     result = ucan_dist.measure(path, "kind", nonlinear=False)
     assert (result.rows, sum(result.rejected.values())) == (598, 2)
     assert result.features["kind"] == linear(np.stack(frame.vector[2:]), frame.kind[2:])
+    broken.assign(kind=[0, 0, *[1] * 598]).to_parquet(path)
+    with pytest.raises(InputError, match=r"one class\. Skipped 2 rows"):
+        ucan_dist.measure(path, "kind")
 
 
 def test_numbers_are_cut_unless_they_are_a_few_codes(frame):
@@ -178,6 +181,7 @@ def test_numbers_are_cut_unless_they_are_a_few_codes(frame):
     assert linear(vectors, frame.kind, thresholds={"f": "median"}).thresholds == [0]
     assert linear(vectors, np.minimum(frame.price, 10)).auc > 0.95  # most are at the top
     assert linear(vectors, pd.to_datetime(frame.price, unit="D")).auc == linear(vectors, frame.price).auc
+    assert linear(vectors, pd.to_timedelta(integers, unit="min")).thresholds == [29 * 60]
 
 
 def test_rare_classes_are_counted_and_not_scored(frame):

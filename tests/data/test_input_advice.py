@@ -75,7 +75,7 @@ def test_a_dry_run_counts_the_na_that_it_kept_and_its_advice_makes_them_missing(
         "may be a name: 2. If it stands for a missing value, give --set missing_values=NA." in capsys.readouterr().out
     )
     assert main([*command, "--set", "missing_values=NA"]) == 0
-    assert "Rows that will be rejected: 2 (no domain: 1, no id: 1)." in capsys.readouterr().out
+    assert "Rows that will be rejected: 2 (no domain: 1, no id: 1). That is over limits." in capsys.readouterr().out
 
 
 def test_a_dry_run_names_domains_that_are_spelt_nearly_alike(tmp_path, capsys):

@@ -36,6 +36,7 @@ def alias_bomb(copies, levels):
         ("align:\n  steps: 0\nalign:\n  seed: 1\n", 'line 5, "align" is given twice'),
         ("align:\n  steps: 0\n  steps: 1\n", 'line 5, "steps" is given twice'),
         ("align:\n  steps: 0\nalign.steps: 1\n", "align.steps is given twice"),
+        ("exclude: *.pkl\n", "in line 3: while scanning an alias.*put quotes"),
         ("align.stepz: 1\n", "Did you mean align.steps"),
         ("keep: " + "[" * 5000 + "]" * 5000, "nested more than 20 levels"),
         ("keep:\n" + "- " * 5000 + "x", "nested more than 20 levels"),
@@ -43,11 +44,16 @@ def alias_bomb(copies, levels):
         (alias_bomb(1, 5000), "with its aliases written out"),
         ("keep: &self [*self]", "recursive"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_files_that_are_refused(tmp_path, text, expected):
     with pytest.raises(InputError, match=expected):
         read_settings(tmp_path, text)
+
+
+def test_null_empties_a_list_and_leaves_a_searched_setting_at_its_default(tmp_path):
+    config = read_settings(tmp_path, "keep: [category]\nalign: {alpha: 3}\n", "keep=null", "align.alpha=null")
+    assert (config.keep, config.align.alpha) == ((), None)
 
 
 @pytest.mark.parametrize("name", ["alpha", "beta", "pairwise", "label_pull", "noise", "learning_rate"])

@@ -201,6 +201,7 @@ def test_trials_are_listed_as_text_and_outlive_a_reuse(trained, output, tmp_path
         ({"align__objective": "nowhere:score"}, 'align.objective is "nowhere:score", which cannot be imported'),
         ({"align__objective": "math:pi"}, "which is a float"),
         ({"align__searcher": "optuma"}, '"optuma" is not random, optuna or a top-level name'),
+        ({"align__searcher": "json:dumps"}, 'align.searcher is "json:dumps", which should need no arguments'),
         ({"loggers__callbacks": "json:Nothing"}, "has no attribute 'Nothing'"),
         ({"loggers__mlflow": "postgresql://me:secret@127.0.0.1/runs"}, "the mlflow URI has a password"),
     ],

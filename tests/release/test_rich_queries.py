@@ -129,6 +129,13 @@ def test_hits_are_the_same_from_several_holders_and_when_merged_early(release, m
     assert [np.asarray(column).tolist() for column in merged] == [np.asarray(column).tolist() for column in whole]
 
 
+def test_common_slips_in_a_query_are_named(release, ucan):
+    assert "before --fields" in ucan("search", release.output, "--fields", "name", "small-1").err
+    assert "Choose domains with within" in ucan("search", release.output, "small-1", "--where", "domain=big").err
+    with pytest.raises(InputError, match="one id or domain here"):
+        release.search(["small-1", "big-2"])
+
+
 def test_a_batch_skips_unknown_ids_in_python_the_command_and_http(release, ucan):
     ids, expected = ["nobody", "small-1", "gone", "big-2"], [[], release.search("small-1", k=2), []]
     expected = [[hit.id for hit in hits] for hits in (*expected, release.search("big-2", k=2))]
@@ -145,6 +152,7 @@ def test_a_batch_skips_unknown_ids_in_python_the_command_and_http(release, ucan)
     )
     assert ([[hit["id"] for hit in hits] for hits in body["hits"]], body["skipped"]) == (expected, [0, 2])
 
+    assert ucan("recommend", release.output, *ids, "--skip-unknown").err == done.err
     histories = [["nobody"], ["gone", "small-1"]]
     assert release.recommend_many(histories, k=2, skip_unknown=True)["query"].to_pylist() == [1, 1]
     nothing = release.search_many(["nobody"], fields="name", skip_unknown=True)

@@ -83,7 +83,7 @@ def test_a_published_release_that_lost_a_domain_names_it(output, night, first_sc
 def test_a_release_that_was_held_back_says_so_and_why(output, night, first_screen):
     assert night(with_wrong_labels_in_south(1)).code == 3
     page, title, against_raw, against_last = first_screen(output)
-    assert title == "Held back, and not published"
+    assert title == "Held back when it was built"
     assert "It is better in 1 of 2 source domains." in against_raw
     assert "south" in against_raw
     assert "Precision fell" in against_last

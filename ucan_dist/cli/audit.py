@@ -65,7 +65,8 @@ def _audit(options: Namespace) -> None:
         _print_table(shown)
         if len(shown) < findings.flagged:
             _print_note(
-                f"These are the {len(shown):,} most suspicious rows. To get all, use --json or --to without --limit."
+                f"The table has only the {len(shown):,} most suspicious of the flagged rows. "
+                "To get all, use --json or --to without --limit."
             )
     for line in findings.summary():
         _print_note(line)

@@ -1,6 +1,7 @@
 """The verbs that query a release: `ucan search`, `ucan recommend`, `ucan get` and `ucan export`."""
 
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -80,7 +81,9 @@ def _open(options: Namespace) -> "Release":
 
 def _search(options: Namespace) -> None:
     if (options.ids is None) == (options.vector is None):
-        raise InputError("Give either an ID or --vector to search from.")
+        is_swallowed = options.ids is None and (options.fields or options.exclude)
+        advice = " Put it before --fields and --exclude, which take every word that follows." if is_swallowed else ""
+        raise InputError(f"Give either an ID or --vector to search from.{advice}")
     if options.vector is None and options.vector_release is not None:
         raise InputError("--vector-release goes with --vector. To search an earlier release by id, give --release.")
     if options.vector is not None and options.domain is None:
@@ -108,6 +111,9 @@ def _recommend(options: Namespace) -> None:
     release = _open(options)
     spec = _spec(release, options, _fields(release, options))._replace(skip_unknown=options.skip_unknown)
     answer = release.answer_histories([options.ids], spec, options.weights and [options.weights], options.taste)
+    if options.skip_unknown:
+        known = set(release.answer_get(options.ids, options.domain, [], True)["id"].to_pylist())
+        _print_skipped([id for id in options.ids if id not in known])
     if not release.weight and options.taste is None:
         print(
             "These hits are ranked by the history alone, since the release has no popularity column. "
@@ -180,7 +186,8 @@ def _print_hits(answer: "Answer", spec: "QuerySpec", options: Namespace) -> None
     hits = [hit for hits in by_query for hit in hits]
     if options.where and not hits and len(answer.skipped) < len(by_query):
         place, filters = listing(options.within or ["any domain"]), shortened(" ".join(options.where))
-        print(printable(f"No other row of {place} matches the filter {filters}."), file=sys.stderr)
+        advice = " The operators are: = != < <= > >=" if re.search("<>|=[=<>]", " ".join(options.where)) else ""
+        print(printable(f"No other row of {place} matches the filter {filters}.{advice}"), file=sys.stderr)
     if options.json:
         print(json.dumps(hits))
         return

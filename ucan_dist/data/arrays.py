@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ucan_dist.config import MAX_DIMENSION
-from ucan_dist.errors import InputError
+from ucan_dist.errors import InputError, shortened
 
 MOST_NUMERIC_DOMAINS = 32
 """Up to this many different numbers are taken to name groups, as star ratings do, however few rows each has."""
@@ -46,7 +46,8 @@ def as_matrix(vectors: Any, allow_zero: bool = False) -> np.ndarray:
             nested = getattr(vectors, "dtype", None) == np.dtype(object)
             matrix = np.asarray(list(vectors) if nested else _from_torch(vectors), np.float32, order="C")
     except (TypeError, ValueError) as error:
-        raise InputError(f"The vectors are not rows of numbers of one length: {error}") from None
+        cause = "their lengths differ." if "inhomogeneous" in str(error) else error
+        raise InputError(f"The vectors are not rows of numbers of one length: {cause}") from None
     if matrix.ndim != 2:
         raise InputError(f"The vectors should have the shape (rows, dimensions). Found {matrix.shape}.")
     check_dimension(matrix.shape[1], "The vectors")
@@ -104,7 +105,11 @@ def _to_arrow(values: Any) -> pa.Array:
 
 def as_name(value: Any) -> str:
     """Return one id or domain as text, spelt as it would be if it came from a column."""
-    return value if isinstance(value, str) else as_text(as_column([value], 1, "name"), "name")[0].as_py() or ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple | set) or getattr(value, "ndim", 0) > 0:
+        raise InputError(f"Give one id or domain here, and not several. Found {shortened(repr(value))}.")
+    return as_text(as_column([value], 1, "name"), "name")[0].as_py() or ""
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:

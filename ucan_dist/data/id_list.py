@@ -17,7 +17,7 @@ class _IdTable(PlainTable):
     def open(self, file: InputFile | None = None) -> FileColumns:
         source = Source(self.folder, file or self.files[0], self.settings)
         with source.naming_errors():
-            return FileColumns(open_ids(source, Columns(), self.wanted), source, source.uri, example_header="id")
+            return FileColumns(open_ids(source, Columns(), self.wanted), source, source.uri)
 
 
 def read_ids(uri: str) -> tuple[list[str], list[str | None]]:

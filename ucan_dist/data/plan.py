@@ -91,7 +91,7 @@ class InputPlan:
 def plan_input(config: Config, output: Folder) -> InputPlan:
     """List a run's input and divide it into parts. Files under `output` are left out."""
     if config.input is None:
-        raise InputError("The setting input is missing. Give --input, or put it in the settings file.")
+        raise InputError("The setting input is missing. Give --input, or put it in the settings file or the Config.")
     return plan_files(config.input, config.columns, config.carried, output, config.reading())
 
 

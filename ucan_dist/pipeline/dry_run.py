@@ -11,7 +11,7 @@ from ucan_dist.data.domains import order_domains
 from ucan_dist.data.labels import na_notes, spelling_notes
 from ucan_dist.data.plan import InputPlan, Part
 from ucan_dist.data.sampling import Tally
-from ucan_dist.errors import listing
+from ucan_dist.errors import counted, listing
 from ucan_dist.pipeline.cost import Workload
 from ucan_dist.pipeline.rejections import Rejections
 from ucan_dist.pipeline.request import Request
@@ -34,7 +34,7 @@ def dry_run(config: Config) -> dict[str, str]:
 
     may_keep = request.current and not reused and config.align.space == "keep"
     total, dimension = sum(rows.values()), plan.reader.dimension
-    files = f"in {plan.files:,} files of {size_in_words(plan.size)}."
+    files = f"in {counted(plan.files, 'file')} of {size_in_words(plan.size)}."
     largest = (f"{name} ({rows[name]:,})" for name in sorted(rows, key=lambda name: -rows[name]))
     aligned = total * (16 + dimension * (2 if config.dtype == "float16" else 4))
     shards = sum(count * (48 + dimension * (4 if count <= config.index.exact_rows else 1)) for count in rows.values())
@@ -70,6 +70,9 @@ def _count(plan: InputPlan, config: Config) -> tuple[dict[str, int], list[str]]:
     rejections = Rejections(results)
     reasons = listing(f"{reason}: {number:,}" for reason, number in rejections.reasons.most_common())
     notes = [f"Rows that will be rejected: {rejections.reasons.total():,} ({reasons})."] if rejections.reasons else []
+    if rejections.is_over_limit(config):
+        notes.append("That is over limits.rejected, so the run will stop.")
+    notes.append("Only a run finds bad vectors and repeated ids.")
     totals = add_tallies(tallies, plan.reader)
     notes += na_notes(rejections.kept_na) + spelling_notes(totals)
     return {name: int(tally[0] + tally[1]) for name, tally in totals.items()}, notes

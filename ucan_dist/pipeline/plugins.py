@@ -3,7 +3,7 @@
 from ucan_dist.config import BUILT_IN_SEARCHERS, Config
 from ucan_dist.pipeline.loggers import import_mlflow
 from ucan_dist.storage.folder import check_reachable
-from ucan_dist.user_code import import_callable, import_extra, source_code
+from ucan_dist.user_code import import_extra, import_factory, source_code
 
 
 def check_plugins(config: Config) -> str | None:
@@ -12,11 +12,11 @@ def check_plugins(config: Config) -> str | None:
     if align.searcher == "optuna":
         import_extra("optuna", 'align.searcher is "optuna"')
     if align.searcher not in BUILT_IN_SEARCHERS:
-        import_callable(align.searcher, "align.searcher")
+        import_factory(align.searcher, "align.searcher")
     if loggers.mlflow:
         import_mlflow()
     if loggers.tensorboard:
         check_reachable(loggers.tensorboard)
     for reference in loggers.callbacks:
-        import_callable(reference, "loggers.callbacks")
+        import_factory(reference, "loggers.callbacks")
     return source_code(align.objective, "align.objective")

@@ -57,10 +57,14 @@ class Rejections:
             "examples": self.example_rows,
         }
 
+    def is_over_limit(self, config: Config) -> bool:
+        """Return whether the share of rejected rows is over `limits.rejected`."""
+        return self.reasons.total() > config.limits.rejected * self.read
+
     def check(self, config: Config) -> None:
         """Raise an `InputError` if the share of rejected rows is over `limits.rejected`."""
         total = self.reasons.total()
-        if total > config.limits.rejected * self.read:
+        if self.is_over_limit(config):
             reason, count = self.reasons.most_common(1)[0]
             example = f", as in {self.examples[reason]}" if reason in self.example_rows else ""
             advice = "Mend the input, or raise limits.rejected."

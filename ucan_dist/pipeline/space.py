@@ -129,7 +129,7 @@ class _Refresh:
 
             to_fit |= review(self._stages.job, kept, samples, due_sources, self._scan_stats.rows)
             staying = 0 if kept.target in to_fit else len(set(due_sources) - to_fit)
-            self._progress.summary += f"; kept {staying:,} of {counted(len(due_sources), 'reviewed map')}"
+            self._progress.summary += f"; {staying:,} of {counted(len(due_sources), 'map')} passed the review"
         return to_fit | ({kept.target} if to_fit and _is_joint(kept.method) else set()), due
 
     def _keep(

@@ -34,7 +34,7 @@ from ucan_dist.release.workspace import RAY_FILES, Task
 from ucan_dist.storage.frames import frame, read_framed
 from ucan_dist.storage.retries import retry_transient
 from ucan_dist.storage.traffic import traffic
-from ucan_dist.user_code import import_callable
+from ucan_dist.user_code import import_factory
 
 SPARE_TRIALS = 16
 """How many trials wait beyond those that can run. Waiting trials are what makes an autoscaler add nodes."""
@@ -104,7 +104,7 @@ def _run_experiment(stage: TuneStage, groups: Sequence[StartedGroup]) -> None:
 
 def user_searcher(align: Align) -> Searcher:
     """Return the searcher of Ray Tune's that `align.searcher` names, set up with the search space."""
-    searcher = import_callable(align.searcher, "align.searcher")()
+    searcher = import_factory(align.searcher, "align.searcher")()
     if not isinstance(searcher, tune.search.Searcher):
         raise InputError(f"align.searcher returned a {type(searcher).__name__}, which is no ray.tune.search.Searcher.")
     if not searcher.set_search_properties(METRIC, "max", _distributions(align)):
@@ -303,7 +303,7 @@ def _distributions(align: Align) -> dict[str, Any]:
 
 
 def _user_callbacks(references: Sequence[str]) -> list[Any]:
-    callbacks = [import_callable(reference, "loggers.callbacks")() for reference in references]
+    callbacks = [import_factory(reference, "loggers.callbacks")() for reference in references]
     for reference, callback in zip(references, callbacks, strict=True):
         if not isinstance(callback, tune.Callback):
             raise InputError(

@@ -1,5 +1,6 @@
 """The entry point of `ucan embed`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
@@ -49,7 +50,9 @@ def embed(
     if find_spec("gensim") is None:
         raise InputError("ucan embed needs gensim. Install ucan-dist with its embed extra.")
     destination = Destination(str(output))
-    for uri in filter(None, (events, items)):
+    for uri in (events,) if items is None else (events, items):
+        if not isinstance(uri, str | os.PathLike):
+            raise InputError(f"embed reads files, and was given a {type(uri).__name__}. Save it, and give its path.")
         destination.check_outside(str(uri))
     event_table = EventTable(str(events), options)
     item_table = None if items is None else ItemTable(str(items), event_table.columns["item"], options)

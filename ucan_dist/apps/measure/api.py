@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ucan_dist.apps.measure.classes import as_amounts, as_numbers, cut_at_median
 from ucan_dist.apps.measure.gathering import SampleCollector
-from ucan_dist.apps.measure.results import Measured, Strength
+from ucan_dist.apps.measure.results import Measured, Strength, describe_skipped
 from ucan_dist.apps.measure.settings import MeasureSettings
 from ucan_dist.apps.measure.strength import measure_strength
 from ucan_dist.errors import InputError, listing
@@ -38,7 +38,12 @@ def measure(input: Any, features: str | Sequence[str] | Mapping[str, Any], **set
         collector.read_uri(str(input))
     else:
         collector.read_arrays(input, dict(features))  # type: ignore[arg-type]
-    strengths = {name: _measure_feature(name, collector) for name in names}
+    try:
+        strengths = {name: _measure_feature(name, collector) for name in names}
+    except InputError as error:
+        if collector.rejected:  # The classes that are lacking may be among those rows.
+            raise InputError(f"{error} {describe_skipped(collector.rejected)}") from None
+        raise
     return Measured(collector.rows, collector.dimension, strengths, dict(collector.rejected), collector.notes)
 
 

@@ -1,6 +1,7 @@
 """Turning a column's values into class labels: as they are, or by cutting amounts at thresholds."""
 
 import contextlib
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,8 +59,11 @@ def cut_at_thresholds(values: pa.Array, name: str, thresholds: Sequence[float]) 
 def cut_at_median(amounts: pa.Array, uniform_rows: int) -> tuple[pa.Array, Any]:
     """Return whether each amount is above the median, and that median as a number or, for a timestamp, as text.
 
-    The median is taken over the first `uniform_rows`, which are a uniform sample of the input.
+    The median is taken over the first `uniform_rows`, which are a uniform sample of the input. That of durations is in
+    seconds.
     """
+    if pa.types.is_duration(amounts.type):
+        amounts = pc.divide(amounts, pa.scalar(datetime.timedelta(seconds=1)))
     median = median_edge(amounts, uniform_rows)
     if median is None:
         return amounts, None

@@ -142,5 +142,5 @@ def _find_column(feature: str, names: list[str], uri: str) -> str:
             return name
     raise InputError(
         f'Column "{feature}" is not in {uri}. Found: {listing(names)}. A release holds only the columns that its run '
-        "kept or filtered on, so name one of these, or add it to filters and run again."
+        "was told to store, so name one of these, or add it to filters and run again."
     )

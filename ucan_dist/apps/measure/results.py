@@ -1,5 +1,6 @@
 """What `measure` returns, and how the command prints it. The field names are the keys of `--json`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -60,8 +61,7 @@ class Measured:
         for name, strength in self.features.items():
             remarks += _remarks(name, strength)
         if self.rejected:
-            reasons = "; ".join(f"{reason}: {count:,}" for reason, count in self.rejected.items())
-            remarks.append(f"Skipped {sum(self.rejected.values()):,} rows that could not be used ({reasons}).")
+            remarks.append(describe_skipped(self.rejected))
         sections = [
             f"The input has {self.rows:,} rows of {self.dim:,} dimensions.",
             table(_HEADER, rows, right=_HEADER[1:-1]),
@@ -69,6 +69,12 @@ class Measured:
             _LEGEND,
         ]
         return "\n\n".join(section for section in sections if section)
+
+
+def describe_skipped(rejected: Mapping[str, int]) -> str:
+    """Return a sentence on the rows that could not be used, from their counts by reason."""
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in rejected.items())
+    return f"Skipped {sum(rejected.values()):,} rows that could not be used ({reasons})."
 
 
 def _table_row(name: str, strength: Strength) -> list[str]:
