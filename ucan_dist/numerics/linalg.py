@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ucan_dist.numerics.decompositions import eigh
+
 # Coefficients (a, b, c) of the Newton-Schulz step that takes each singular value s to a * s + b * s^3 + c * s^5.
 _GROWTH_STEP = (3.0, -3.2, 1.2)
 """This triples the small singular values, and keeps the large ones near 1."""
@@ -39,7 +41,7 @@ class Spectrum:
     """
 
     def __init__(self, matrices: Tensor, floor: Tensor | float = 0.0) -> None:
-        values, self.vectors = torch.linalg.eigh(matrices)
+        values, self.vectors = eigh(matrices)
         values = values.clamp(min=0)
         self.values = values + (floor * values.mean(-1))[..., None] + 1e-12
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ucan_dist.device import seeded
+from ucan_dist.numerics.decompositions import svd
 from ucan_dist.numerics.low_rank import LowRank, Matrix, dense
 from ucan_dist.numerics.principal import LEADING_DIRECTIONS, MOST_EXACT_RANK, principal_axes, sum_of_squares
 from ucan_dist.numerics.span import in_span
@@ -43,7 +44,7 @@ def polar_factor(cross_covariance: Matrix) -> Matrix:
 
 
 def _polar_factor(matrix: Tensor) -> Tensor:
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    left, _, right = svd(matrix)
     return left @ right
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ucan_dist.align.training.hyperparams import SEARCHABLE
 from ucan_dist.device import plain_torch, seeded
 from ucan_dist.evaluate.retrieval import K
+from ucan_dist.numerics.decompositions import eigh, svd
 from ucan_dist.numerics.neighbours import nearest
 from ucan_dist.records import DomainReport
 from ucan_dist.report.plot_data import DomainPlot, Plane, PlotData, TrialScores
@@ -84,7 +85,7 @@ def _planes(frames: Tensor, domain_of_row: Tensor) -> list[Plane]:
         rows = frame.float() - centre
         axes = _principal_axes(rows)
         if next_points is not None:
-            left, _, right = torch.linalg.svd((rows @ axes).T @ next_points)
+            left, _, right = svd((rows @ axes).T @ next_points)
             axes = axes @ left @ right
         points = rows @ axes
         planes.append(
@@ -116,7 +117,7 @@ def _principal_axes(rows: Tensor) -> Tensor:
     for _ in range(SUBSPACE_ITERATIONS):
         basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
     projected = rows @ basis
-    axes = basis @ torch.linalg.eigh(projected.T @ projected).eigenvectors.flip(1)
+    axes = basis @ eigh(projected.T @ projected)[1].flip(1)
     return axes[:, :2]
 
 

@@ -20,6 +20,7 @@ from torch.nn.functional import embedding_bag, normalize
 from ucan_dist.align.starts.axis_search import LEVELS, search_axes
 from ucan_dist.data.split import Sample
 from ucan_dist.device import fast_dtype
+from ucan_dist.numerics.decompositions import svd
 from ucan_dist.numerics.linalg import Spectrum, nearest_rotation
 from ucan_dist.numerics.low_rank import LowRank, Matrix, compact
 from ucan_dist.numerics.neighbours import block_rows, nearest
@@ -192,7 +193,7 @@ class PairedFit:
         """Match rows by their cosines to the known pairs, which can be compared across domains without any map."""
         stage = STAGES[0]
         source, target = self._rows(stage.rows)
-        left, values, right = torch.linalg.svd(self.of_pairs[: stage.axes, : stage.axes], full_matrices=False)
+        left, values, right = svd(self.of_pairs[: stage.axes, : stage.axes])
         matcher = _SoftMatcher(target[:, : stage.axes] @ right.T * values.sqrt(), FIRST_TEMPERATURE)
         queries = source[:, : stage.axes] @ left * values.sqrt()
         return source.T @ matcher.balanced(queries).partners(queries, target) + self.of_pairs

@@ -26,6 +26,7 @@ from ucan_dist.evaluate.matched import PairRetrieval, PairSearch
 from ucan_dist.evaluate.overlap import Overlap, overlap_by_labels
 from ucan_dist.evaluate.pair import LEAST_ROWS, PairEvaluator
 from ucan_dist.evaluate.selection import choose
+from ucan_dist.numerics.decompositions import pseudo_inverse
 from ucan_dist.numerics.low_rank import Matrix
 from ucan_dist.numerics.neighbours import nearest
 from ucan_dist.numerics.principal import MOST_EXACT_RANK, MOST_SPREAD_ROWS
@@ -116,7 +117,7 @@ class _MatchedChooser:
     @cached_property
     def _to_raw(self) -> Matrix:
         """The matrix that takes directions in the aligned space back to the target's raw space."""
-        return in_span(torch.linalg.pinv, self._weighted.target_map.matrix)
+        return in_span(pseudo_inverse, self._weighted.target_map.matrix)
 
     def choose(self, source: Sample, ordinary: Start | None, forced: bool) -> Start:
         """Return the start matched, unless the `ordinary` one works, and held-out pairs show no gain over it.
