@@ -184,3 +184,13 @@ def test_a_row_of_the_wrong_width_is_refused():
         ucan_dist.fit(ragged, ["old"] * 5 + ["new"] * 5)
     with pytest.raises(InputError, match='16 dimensions, and the alignment 24 for "new"'):
         fit({"old": np.arange(20), "new": np.arange(20)}).transform(VECTORS["old"], "new")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_matched_domains_of_two_distinct_vectors_are_fitted_and_not_verified(seed):
+    rng = np.random.default_rng(seed)
+    kinds = rng.integers(2, size=600)
+    vectors = {name: rng.normal(size=(2, 8))[kinds] for name in ("old", "new")}
+    alignment = ucan_dist.fit(vectors, match=dict.fromkeys(vectors, np.arange(600)), target="old")
+    assert alignment.domains["new"].verdict != "verified"
+    assert np.isfinite(alignment.transform(vectors["new"], "new")).all()

@@ -230,6 +230,8 @@ def _split_by_links(
     rows, parts = first_copy[by_key[found]], parts.copy()
     parts[rows] = TRAINING
     np.minimum.at(parts, rows, links.parts[entries])
+    if (parts[first_copy] == TEST).all():  # A domain of a few distinct vectors would have nothing left to fit on.
+        parts[:] = TRAINING
     agrees = parts[rows] == links.parts[entries]
     distinct = np.unique(np.stack([links.links[entries][agrees], rows[agrees].astype(np.uint64)]), axis=1)
     return parts, (distinct[1].astype(np.int64), distinct[0])
