@@ -43,6 +43,13 @@ def test_assign_finds_the_nearest_centre():
     assert (cosines.max(1) - cosines[np.arange(3000), assign(tensor(rows), tensor(centres)).cpu()]).max() < 0.01
 
 
+def test_nearest_rotation_is_the_same_by_svd_as_by_iteration_even_in_weak_directions(monkeypatch):
+    matrices = tensor(np.random.default_rng(0).normal(size=(2, 40, 40)) * np.logspace(0, -5, 40))
+    iterated = nearest_rotation(matrices)
+    monkeypatch.setattr("ucan_dist.numerics.linalg._MOST_ITERATED_SIZE", 0)
+    np.testing.assert_allclose(nearest_rotation(matrices).cpu(), iterated.cpu(), atol=0.01)
+
+
 def test_nearest_rotation_equals_the_polar_factor():
     matrices = np.random.default_rng(0).normal(size=(5, 32, 32))
     np.testing.assert_allclose(nearest_rotation(tensor(matrices), 14).cpu(), [polar(m)[0] for m in matrices], atol=2e-3)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ucan_dist.numerics.decompositions import eigh
+from ucan_dist.numerics.decompositions import eigh, svd
 
 # Coefficients (a, b, c) of the Newton-Schulz step that takes each singular value s to a * s + b * s^3 + c * s^5.
 _GROWTH_STEP = (3.0, -3.2, 1.2)
@@ -11,6 +11,8 @@ _GROWTH_STEP = (3.0, -3.2, 1.2)
 _POLISH_STEP = (15 / 8, -10 / 8, 3 / 8)
 """This is the classical step, which converges cubically to 1."""
 _NUM_POLISH_STEPS = 4
+_MOST_ITERATED_SIZE = 512
+"""Above this size, a CPU finds an SVD two to four times sooner than it does the steps' matrix products."""
 
 
 def moments(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,8 +68,13 @@ def nearest_rotation(matrices: Tensor, steps: int = 12) -> Tensor:
     once, where an SVD takes one matrix at a time. Each further step reaches singular values three times smaller.
     """
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-30)
-    for steps_left in range(steps, 0, -1):
-        a, b, c = _GROWTH_STEP if steps_left > _NUM_POLISH_STEPS else _POLISH_STEP
+    schedule = [_GROWTH_STEP if remaining > _NUM_POLISH_STEPS else _POLISH_STEP for remaining in range(steps, 0, -1)]
+    if x.device.type == "cpu" and min(x.shape[-2:]) > _MOST_ITERATED_SIZE and x.isfinite().all():
+        left, values, right = svd(x)
+        for a, b, c in schedule:  # The same steps give the same result, in which the weakest directions stay short.
+            values = a * values + b * values**3 + c * values**5
+        return left * values[..., None, :] @ right
+    for a, b, c in schedule:
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x
