@@ -80,7 +80,7 @@ def _has_lost_its_baseline(request: Request, built: Manifest) -> bool:
     """Return whether an unpublished release is in another space only because the current release has changed since."""
     if request.current is None or request.current.space == built.space:
         return False
-    if any(pointer.release == built.name for pointer in request.output.pointers()):
+    if request.output.was_published(built.name):
         return False
     change = request.output.report(built.name).space_change
     return change is None or change.since != request.current.name
@@ -91,7 +91,7 @@ def _confirm(request: Request, name: str, progress: Progress) -> RunResult:
     output = request.output
     if (current := output.current()) == name:
         progress.note(f"Nothing has changed since release {name}.")
-    elif any(pointer.release == name for pointer in output.pointers()):
+    elif output.was_published(name):
         progress.note(f"Nothing has changed since release {name}. {current} stays current, as chosen with --use.")
         if current and not output.intact(current):
             progress.note(f"Warning: {current} is damaged, and its input is gone. Switch to another with --use.")

@@ -151,6 +151,10 @@ class Output:
             if re.fullmatch(r"\d{8}", number):
                 yield self._read_pointer(number)
 
+    def was_published(self, name: str) -> bool:
+        """Return whether this release is current, or ever has been."""
+        return any(pointer.release == name for pointer in self.pointers())
+
     def move_pointer(self, seen: Pointer | None, name: str, chosen: bool = False) -> bool:
         """Name a release as the current one, once it is on disk. Return False if the pointer is no longer `seen`."""
         self._flush(name)

@@ -54,6 +54,7 @@ class PinnedReleases:
         self._unusable: dict[str, str] = {}
         """Why each release that was lately asked for cannot be used."""
         self._published: set[str] = set()
+        """The releases that are known to have been current, so that `vector_release` need not ask the store again."""
 
     async def choose(self, request: RequestBody) -> Release:
         """Return the release that answers the whole of a request, or raise a 409 if it is not what the caller needs."""
@@ -68,7 +69,7 @@ class PinnedReleases:
             release = await self._wait_for(request.release)
         release.expect(request.expect_release, request.expect_space)
         if (name := getattr(request, "vector_release", None)) not in (None, release.name):
-            await self._check_published(str(name))
+            await self._check_vector_release(str(name))
         return release
 
     def names(self) -> list[str]:
@@ -157,15 +158,17 @@ class PinnedReleases:
         self.close_surplus()  # There may have been a switch meanwhile.
         return release
 
-    async def _check_published(self, name: str) -> None:
-        """Raise a 409 if the output has this release, and it has never been current."""
+    async def _check_vector_release(self, name: str) -> None:
+        """Raise a 409 if the output has this release, and it has never been current. The query refuses other names."""
         if name in self._published or not is_release_name(name):
             return
         if self._unusable.get(name) == _UNPUBLISHED:
             raise self._conflict(name, _UNPUBLISHED)
-        if not await asyncio.to_thread(self._output.is_finished, name):
-            return
-        if not await asyncio.to_thread(lambda: any(pointer.release == name for pointer in self._output.pointers())):
+        if await asyncio.to_thread(self._output.is_finished, name):
+            await self._check_published(name)
+
+    async def _check_published(self, name: str) -> None:
+        if not await asyncio.to_thread(self._output.was_published, name):
             raise self._remember(name, _UNPUBLISHED)
         self._published.add(name)
 
