@@ -108,7 +108,7 @@ def test_ranges_and_negation_compare_values_as_they_are_meant(column, wanted, ro
         ([1.5], {">": math.nan}, "nan is not one"),
         (["a"], {"<": None}, "None is not one"),
         (NOONS, {">": 2020}, "2020 is not one"),
-        (NOONS, {">": "2024-01-31T12:00Z"}, "has no time zone"),
+        (NOONS, {">": "2024-01-31T12:00Z"}, "is not one. The column has no time zone"),
         (["5", "$1,200"], {">": 3}, r'"\$1,200" in it cannot be read as a number'),
         (["01/31/2024"], {">": "2024-01-01"}, "cannot be read as a date"),
     ],

@@ -178,6 +178,8 @@ def _print_skipped(ids: Sequence[str]) -> None:
 
 def _print_hits(answer: "Answer", spec: "QuerySpec", options: Namespace) -> None:
     """Print the hits as one list. If there are several queries, each hit also names the id that it is for."""
+    from ucan_dist.index.filters import OPERATOR_ADVICE
+
     _print_warnings(answer.warnings())
     by_query = answer.json_hits()
     query_column = ["query"] if len(by_query) > 1 else []
@@ -186,7 +188,7 @@ def _print_hits(answer: "Answer", spec: "QuerySpec", options: Namespace) -> None
     hits = [hit for hits in by_query for hit in hits]
     if options.where and not hits and len(answer.skipped) < len(by_query):
         place, filters = listing(options.within or ["any domain"]), shortened(" ".join(options.where))
-        advice = " The operators are: = != < <= > >=" if re.search("<>|=[=<>]", " ".join(options.where)) else ""
+        advice = f" {OPERATOR_ADVICE}" if re.search("<>|=[=<>]", " ".join(options.where)) else ""
         print(printable(f"No other row of {place} matches the filter {filters}.{advice}"), file=sys.stderr)
     if options.json:
         print(json.dumps(hits))

@@ -26,6 +26,7 @@ from ucan_dist.errors import InputError, shortened
 RANGES = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
 """The name of Arrow's function for each operator that sets a bound."""
 OPERATORS = ("=", "!=", *RANGES)
+OPERATOR_ADVICE = f"The operators are: {' '.join(OPERATORS)}"
 _NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?\s*$"
 _DATE = r"^\s*\d{4}-\d\d-\d\d"
 _ZONE = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
@@ -77,18 +78,10 @@ class FilterColumn:
         except _CONVERSION_ERRORS:
             raise self._wrong_type(wanted[0] if len(wanted) == 1 else wanted) from None
         if values.type == pa.string():
-            values = pa.array([text for one in values.to_pylist() for text in self._spellings(one)], values.type)
+            values = _all_spellings(self._has_points, *wanted)
         if len(values) == 1 and not values.null_count:  # Comparing is many times faster than hashing.
             return _as_mask(pc.equal(self.values, values[0]))
         return _as_mask(pc.is_in(self.values, values))
-
-    def _spellings(self, text: str | None) -> set[str | None]:
-        """Return the ways in which a text file may have the value: `true` is also `True`, and `4` is also `4.0`."""
-        if text and text.lower() in ("true", "false"):
-            return {text, text.lower(), text.capitalize(), text.upper()}
-        if whole := _WHOLE_NUMBER.fullmatch(text or ""):
-            return {whole[1], f"{whole[1]}.0", f"{whole[1]}.00"} if self._has_points else {whole[1]}
-        return {text}
 
     @functools.cached_property
     def _has_points(self) -> bool:
@@ -194,7 +187,7 @@ class FilterColumn:
         kind = self.values.type
         message = f'Column "{self.name}" holds {kind} values, and {shortened(repr(value))} is not one.'
         if isinstance(value, str) and value.startswith(("<", ">", "=")):  # As in --where 'rating=>4'.
-            message += f" The operators are: {' '.join(OPERATORS)}"
+            message += f" {OPERATOR_ADVICE}"
         elif pa.types.is_temporal(kind) and not getattr(kind, "tz", None) and re.search(_ZONE, str(value)):
             message += " The column has no time zone, so give the value without one."
         return InputError(message)
@@ -219,6 +212,21 @@ def _all_converted(kind: pa.DataType, *wanted: Any) -> pa.Array:
         return values if values.type == kind else values.cast(kind)
     except _CONVERSION_ERRORS:
         return pa.concat_arrays([_converted(value, kind) for value in wanted])
+
+
+@functools.lru_cache(16, typed=True)
+def _all_spellings(has_points: bool, *wanted: Any) -> pa.Array:
+    texts = _all_converted(pa.string(), *wanted).to_pylist()
+    return pa.array([spelling for text in texts for spelling in _spellings(text, has_points)], pa.string())
+
+
+def _spellings(text: str | None, has_points: bool) -> set[str | None]:
+    """Return the ways in which a text file may have the value: `true` is also `True`, and `4` is also `4.0`."""
+    if text and text.lower() in ("true", "false"):
+        return {text, text.lower(), text.capitalize(), text.upper()}
+    if whole := _WHOLE_NUMBER.fullmatch(text or ""):
+        return {whole[1], f"{whole[1]}.0", f"{whole[1]}.00"} if has_points else {whole[1]}
+    return {text}
 
 
 def _converted(value: Any, kind: pa.DataType) -> pa.Array:

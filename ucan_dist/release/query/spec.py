@@ -133,9 +133,9 @@ class SpecChecker:
                     f'"{shortened(name)}" is stored for display alone. To filter on it, add it to filters.'
                 )
             if name not in filters:
-                is_domain = name.casefold() == "domain"
-                advice = "Choose domains with within." if is_domain else near_spelling(name, filters)
-                advice = advice or "Add it to filters."
+                advice = near_spelling(name, filters) or "Add it to filters."
+                if str(name).casefold() == "domain":
+                    advice = "Choose domains with within."
                 raise InputError(f'Cannot filter on "{shortened(name)}", only on: {listing(filters)}. {advice}')
             for operator in wanted if isinstance(wanted, Mapping) else ():
                 if operator not in OPERATORS:
