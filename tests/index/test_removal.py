@@ -47,7 +47,9 @@ def test_the_other_rows_keep_their_codes_and_their_hits(factory, tmp_path):
     effort = max_effort(index) if "HNSW" in factory else min(2, max_effort(index))
     before, after = (each.search(vectors, 3, params=search_parameters(each, effort)) for each in (index, smaller))
     untouched = ~np.isin(before[1], ROWS).any(1)
-    assert (after[0] == before[0]).all(1)[untouched].mean() >= (0.99 if "HNSW" in factory or "RFlat" in factory else 1)
+    # A graph search scores a node's neighbours four at a time and the rest singly, which can round differently.
+    is_same = np.isclose(after[0], before[0], rtol=0, atol=1e-6 if "HNSW" in factory else 0).all(1)
+    assert is_same[untouched].mean() >= (0.99 if "RFlat" in factory else 1)
 
 
 def test_a_graph_that_loses_its_entry_point_is_still_searched(tmp_path):
