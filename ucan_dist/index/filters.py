@@ -31,6 +31,8 @@ _NUMBER = r"^\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?\s*$"
 _DATE = r"^\s*\d{4}-\d\d-\d\d"
 _ZONE = r"\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)$"
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(\.00?)?")
+_SHORT_FRACTION = re.compile(r"(-?\d+)\.(\d\d?)")
+"""With three decimals, the mark could be one that separates thousands."""
 _UTC = pa.timestamp("us", "UTC")
 _EXACT_FLOATS = 2**53
 """From here up, different whole numbers can be the same float64."""
@@ -217,7 +219,8 @@ def _all_converted(kind: pa.DataType, *wanted: Any) -> pa.Array:
 @functools.lru_cache(16, typed=True)
 def _all_spellings(has_points: bool, *wanted: Any) -> pa.Array:
     texts = _all_converted(pa.string(), *wanted).to_pylist()
-    return pa.array([spelling for text in texts for spelling in _spellings(text, has_points)], pa.string())
+    spellings = [spelling for text in texts for spelling in _spellings(text, has_points)]
+    return pa.array(spellings + [spelling for value in wanted for spelling in _fraction_spellings(value)], pa.string())
 
 
 def _spellings(text: str | None, has_points: bool) -> set[str | None]:
@@ -227,6 +230,14 @@ def _spellings(text: str | None, has_points: bool) -> set[str | None]:
     if whole := _WHOLE_NUMBER.fullmatch(text or ""):
         return {whole[1], f"{whole[1]}.0", f"{whole[1]}.00"} if has_points else {whole[1]}
     return {text}
+
+
+def _fraction_spellings(value: Any) -> set[str]:
+    """Return `4.5`, `4.50`, `4,5` and `4,50` for the number 4.5. The text "4.5" has none, as it may be a version."""
+    if not isinstance(value, float | np.floating | Decimal) or not (parts := _SHORT_FRACTION.fullmatch(str(value))):
+        return set()
+    whole, decimals = parts.groups()
+    return {f"{whole}{mark}{end}" for mark in ".," for end in (decimals.rstrip("0") or "0", decimals.ljust(2, "0"))}
 
 
 def _converted(value: Any, kind: pa.DataType) -> pa.Array:
